@@ -1,0 +1,58 @@
+"""Train PyTorch models on machines that time out, get preempted and crash.
+
+The public API is the `__all__` of `onward`, `onward.optim` and `onward.telemetry`.
+Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onward.config.lazy import LazyCall, instantiate
+    from onward.config.sections import Config
+    from onward.errors import ConfigError, OnwardError, RefusedError
+    from onward.train.callbacks import Callback
+    from onward.train.context import Context
+    from onward.train.trainer import Result, Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "Config",
+    "ConfigError",
+    "Context",
+    "LazyCall",
+    "OnwardError",
+    "RefusedError",
+    "Result",
+    "Trainer",
+    "instantiate",
+]
+
+# Names load on first use, so that telemetry and the commands that read a run never pay for torch.
+_HOMES = {
+    "Callback": "train.callbacks",
+    "Config": "config.sections",
+    "ConfigError": "errors",
+    "Context": "train.context",
+    "LazyCall": "config.lazy",
+    "OnwardError": "errors",
+    "RefusedError": "errors",
+    "Result": "train.trainer",
+    "Trainer": "train.trainer",
+    "instantiate": "config.lazy",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("optim", "telemetry"):
+            return import_module(f"onward.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onward' has no attribute {name!r}")
+        return getattr(import_module(f"onward.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "optim", "telemetry"]

@@ -1,0 +1,1 @@
+"""Configs: typed sections, lazy calls, files and overrides. Nothing here imports torch."""

@@ -1,0 +1,96 @@
+"""Filling in `${...}`, and reading typed text now that its destination is known."""
+
+from typing import Any
+
+from onward.config.lazy import Call
+from onward.config.nodes import children, is_lazy, is_mapping, is_sequence, join, rebuild
+from onward.config.scalars import Text, read_argument
+from onward.config.section import interpolates
+from onward.errors import ConfigError
+
+_SECTIONS = ("job", "trainer", "checkpoint")
+
+
+def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
+    if interpolate and _has_interpolation(tree):
+        tree = _interpolate(tree)
+    return {key: _read_below(value, key) for key, value in tree.items()}
+
+
+def _read_below(value: Any, path: str) -> Any:
+    """Read the text inside a field. A field that is itself text is read by its section."""
+    if path in _SECTIONS and is_mapping(value):
+        return {key: _read_below(child, join(path, key)) for key, child in value.items()}
+    return value if isinstance(value, Text) else _read(value, path)
+
+
+def _read(value: Any, path: str, annotation: object = None, default: object = None) -> Any:
+    if isinstance(value, Text):
+        try:
+            return read_argument(value, annotation, default)
+        except ValueError as error:
+            raise ConfigError(f"{path} {error}") from None
+    if not (is_lazy(value) and any(isinstance(child, Text) for child in value.values())):
+        return rebuild(value, lambda key, child: _read(child, join(path, key)))
+    named = Call(value, path).named
+
+    def argument(key: str, child: Any) -> Any:
+        if key in named:
+            return _read(child, join(path, key), named[key].annotation, named[key].default)
+        return _read(child, join(path, key))
+
+    return rebuild(value, argument)
+
+
+def _has_interpolation(value: Any) -> bool:
+    return interpolates(value) or any(_has_interpolation(child) for _, child in children(value))
+
+
+class _Box:
+    """Carries an object through OmegaConf, which would turn a dataclass into a dict of its defaults."""
+
+    def __init__(self, content: object) -> None:
+        self.content = content
+
+    def __str__(self) -> str:
+        return str(self.content)
+
+    def __deepcopy__(self, memo: object) -> "_Box":
+        return self
+
+
+def _box(_: object, value: Any) -> Any:
+    if is_sequence(value) or (is_mapping(value) and all(isinstance(key, str | int) for key in value)):
+        return rebuild(value, _box, plain=True)
+    return value if value is None or type(value) in (bool, int, float, str, Text) else _Box(value)
+
+
+def _unbox(_: object, value: Any) -> Any:
+    return value.content if isinstance(value, _Box) else rebuild(value, _unbox)
+
+
+def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
+    from omegaconf import OmegaConf  # Slow to import, and most configs do without.
+    from omegaconf.errors import OmegaConfBaseException
+
+    def fill(value: Any, parent: Any, key: Any) -> Any:
+        if not _has_interpolation(value):
+            return value
+        found = parent[key]
+        if not interpolates(value):
+            return rebuild(value, lambda inner, child: fill(child, found, inner))
+        if OmegaConf.is_config(found):
+            found = OmegaConf.to_container(found, resolve=True)
+        from_environment = value.startswith("${oc.env:") and isinstance(found, str)
+        return Text(found) if from_environment else _unbox(None, found)
+
+    try:
+        root = OmegaConf.create(_box(None, tree), flags={"allow_objects": True})
+        return {key: fill(value, root, key) for key, value in tree.items()}
+    except OmegaConfBaseException as error:
+        raise ConfigError(
+            f"cannot fill in {error.full_key}: {str(error).splitlines()[0]}; "
+            "point ${...} at an existing key, or write \\${ for the characters themselves"
+        ) from None
+    except RecursionError:
+        raise ConfigError("the config's ${...} references form a circle; remove one of them") from None

@@ -1,0 +1,174 @@
+"""What every typed section of a config can do: check its fields, freeze, and show itself."""
+
+import types
+import typing
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, ClassVar, Self, TypeVar
+
+import attrs
+
+from onward.config import nodes
+from onward.config.nodes import UnknownKeyError, adopt, is_mapping, join, rebuild, refuse_change
+from onward.config.scalars import Text, convert, kinds_of, nearest
+from onward.config.units import format_duration
+from onward.errors import ConfigError
+
+_S = TypeVar("_S", bound="Section")
+
+_classes: list[type["Section"]] = []
+
+
+def setting(default: Any, check: Callable[[Any], Any] | None = None) -> Any:
+    """A field. `check` gets each value but None, and returns it, tidied, or raises ValueError."""
+    if isinstance(default, type):
+        return attrs.field(factory=default, metadata={"check": check})
+    return attrs.field(default=default, metadata={"check": check})
+
+
+def at_least(least: float) -> Callable[[float], float]:
+    def check(value: float) -> float:
+        if not value >= least:
+            raise ValueError(f"must be at least {least}, not {value}")
+        return value
+
+    return check
+
+
+def positive(value: float) -> float:
+    if not value > 0:
+        raise ValueError(f"must be greater than 0, not {value}")
+    return value
+
+
+@typing.dataclass_transform(kw_only_default=True)
+def section(cls: type[_S]) -> type[_S]:
+    cls = attrs.define(cls, init=False, slots=False, on_setattr=attrs.setters.NO_OP, kw_only=True)
+    _classes.append(cls)
+    return cls
+
+
+def interpolates(value: object) -> bool:
+    return isinstance(value, str) and "${" in value
+
+
+class Section:
+    _path: ClassVar[str]
+    _frozen = False
+    _resolved = False  # Once resolved, `${` in a value is only text.
+
+    def __init__(self, /, **values: Any) -> None:
+        for name in values:
+            self._field(name)
+        for name in self._fields():
+            setattr(self, name, values[name] if name in values else self._default(name))
+
+    @classmethod
+    def _fields(cls) -> dict[str, "attrs.Attribute[Any]"]:
+        return attrs.fields_dict(typing.cast(Any, cls))
+
+    @classmethod
+    def _field(cls, name: str) -> "attrs.Attribute[Any]":
+        if field := cls._fields().get(name):
+            return field
+        raise UnknownKeyError(f"unknown key {join(cls._path, name)}; {cls._suggest(name)}")
+
+    @classmethod
+    def _suggest(cls, name: str) -> str:
+        everywhere = {key: join(each._path, key) for each in _classes for key in each._fields()}
+        if name in everywhere:
+            return f"did you mean {everywhere[name]}?"
+        if hint := nearest(name, cls._fields()):
+            return f"did you mean {join(cls._path, hint)}?"
+        if hint := nearest(name, everywhere):
+            return f"did you mean {everywhere[hint]}?"
+        return f"the keys here are {', '.join(cls._fields())}, and values of your own go under vars"
+
+    @classmethod
+    def _default(cls, name: str) -> Any:
+        default: Any = cls._field(name).default
+        return default.factory() if hasattr(default, "factory") else default
+
+    def _items(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name in self._fields())
+
+    if not typing.TYPE_CHECKING:  # A type checker should go on catching misspelt fields itself.
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_"):
+                self._field(name)
+            raise AttributeError(name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if self._frozen:
+                refuse_change(join(self._path, name))
+            vars(self)[name] = self._checked(name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        field = self._field(name)
+        if interpolates(value) and not self._resolved:
+            return value
+        try:
+            value = _as_annotated(adopt(value), field.type)
+            check = field.metadata.get("check")
+            return check(value) if check and value is not None else value
+        except ConfigError:
+            raise
+        except ValueError as error:
+            raise ConfigError(f"{join(self._path, name)} {error}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_frozen": False}  # A copy is not frozen.
+
+    @classmethod
+    def _from_resolved(cls, values: dict[str, Any]) -> Self:
+        made = cls()
+        vars(made)["_resolved"] = True
+        for name, value in values.items():
+            inner = getattr(made, name)
+            setattr(made, name, inner._from_resolved(value) if isinstance(inner, Section) else value)
+        return made
+
+    def _tree(self) -> dict[str, Any]:
+        return {name: value._tree() if isinstance(value, Section) else value for name, value in self._items()}
+
+    def freeze(self) -> None:
+        """Forbid every change from now on, also inside lists, mappings and lazy calls."""
+        vars(self)["_frozen"] = True
+        for _, value in self._items():
+            value.freeze() if isinstance(value, Section) else nodes.freeze(value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy made of plain dicts and lists. Targets and ready-made objects stay as they are."""
+
+        def plain(_: object, value: Any) -> Any:
+            return format_duration(value) if isinstance(value, timedelta) else rebuild(value, plain, plain=True)
+
+        return dict(plain(None, self._tree()))
+
+
+def _as_annotated(value: Any, annotation: Any) -> Any:
+    absent = value is None or (isinstance(value, Text) and value in ("", "null", "~"))
+    if annotation is Any:
+        return None if absent else value
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        if isinstance(value, annotation):
+            return value
+        return annotation(**{str(key): each for key, each in _mapping(value, absent).items()})
+    if typing.get_origin(annotation) is dict:
+        return _mapping(value, absent)
+    kinds = kinds_of(annotation)
+    if timedelta in kinds:
+        return None if absent or (isinstance(value, Text) and value.lower() == "none") else value
+    value = convert(None if absent and types.NoneType in kinds else value, kinds)
+    if typing.get_origin(annotation) is typing.Literal and value not in typing.get_args(annotation):
+        raise ValueError(f"must be one of {', '.join(map(str, typing.get_args(annotation)))}, not {value!r}")
+    return value
+
+
+def _mapping(value: Any, absent: bool) -> Any:
+    if absent:
+        return nodes.Node()
+    if not is_mapping(value):
+        raise ValueError(f"must be a mapping of keys to values, not {value!r}")
+    return value

@@ -1,0 +1,126 @@
+"""YAML in and out. Plain scalars come in as `Text`, and hostile documents are refused early."""
+
+import re
+from typing import Any
+
+import yaml
+
+from onward.config.describe import UNSAVED
+from onward.config.nodes import Items, Node, join
+from onward.config.scalars import Text, guess
+from onward.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # With aliases expanded.
+
+_UNTAGGED = "untagged"
+_TAGS = {_UNTAGGED, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
+
+
+class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+    """Guesses no scalar's type, so a tag on one is always the user's own."""
+
+    DEFAULT_SCALAR_TAG = _UNTAGGED
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        _check_limits(text, source)
+        root = yaml.compose(text, Loader=_Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        where = f"{source}, line {mark.line + 1}" if mark else source
+        raise ConfigError(f"{where} is not valid YAML: {problem}; check indentation and quotes") from None
+    except UnicodeError:
+        raise ConfigError(f"{source} is not valid Unicode; save it as UTF-8") from None
+    return None if root is None else _convert(root, source, "")
+
+
+def _check_limits(text: str, source: str) -> None:
+    """Measure the document from its events, before anything is built or any alias expanded."""
+    values = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # The values and the levels behind each.
+    parents: list[list[Any]] = []  # [anchor, values before it, deepest level within]
+    for event in yaml.parse(text, Loader=_Loader):
+        level = len(parents)
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors.pop(event.anchor, None)
+            parents.append([event.anchor, values, level])
+            values, level = values + 1, level + 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, level = parents.pop()
+            anchors[anchor] = (values - before, level - len(parents))
+        elif isinstance(event, yaml.ScalarEvent):
+            values, anchors[event.anchor] = values + 1, (1, 0)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise ConfigError(f"{source}: *{event.anchor} names no finished anchor; define it before use")
+            values, level = values + anchors[event.anchor][0], level + anchors[event.anchor][1]
+        if parents:
+            parents[-1][2] = max(parents[-1][2], level)
+        if level > MAX_DEPTH:
+            raise ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels; flatten it")
+        if values > MAX_VALUES:
+            raise ConfigError(
+                f"{source} holds over {MAX_VALUES:,} values once its aliases are expanded; "
+                "keep data in a file of its own"
+            )
+
+
+def _convert(node: Any, source: str, path: str) -> Any:
+    where = f"{source}, line {node.start_mark.line + 1}"
+    if node.tag not in _TAGS:
+        raise ConfigError(f"{where}: the tag {node.tag} is not supported; build objects with _target_")
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style or node.tag.endswith(":str") else Text(node.value or "null")
+    if isinstance(node, yaml.SequenceNode):
+        return Items(_convert(child, source, join(path, index)) for index, child in enumerate(node.value))
+    merged: dict[Any, Any] = {}
+    own: dict[Any, Any] = {}
+    for key_node, child in node.value:
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise ConfigError(f"{where}: a key must be a plain name; put it in quotes")
+        key = key_node.value
+        if key == "<<" and not key_node.style:
+            merged = _merge(_convert(child, source, path), where) | merged
+            continue
+        if not key_node.style and type(guess(key)) is int:
+            key = guess(key)
+        if key in own:
+            line = key_node.start_mark.line + 1
+            raise ConfigError(f"{source}, line {line}: {join(path, key)} is given twice; remove one")
+        own[key] = _convert(child, source, join(path, key))
+    if UNSAVED in own:
+        raise ConfigError(
+            f"{where}: {path} was a {own[UNSAVED]}, which a file cannot hold; "
+            "run the original config, or give it an importable name"
+        )
+    return Node(merged | own)
+
+
+def _merge(value: Any, where: str) -> dict[Any, Any]:
+    parts = value if isinstance(value, list) else [value]
+    if not all(isinstance(part, dict) for part in parts):
+        raise ConfigError(f"{where}: << takes a mapping or a list of mappings; give it an alias of one")
+    return {key: each for part in reversed(parts) for key, each in part.items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # OmegaConf halves the backslashes before `${`, and an odd one makes it plain text.
+    text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+    looks_like_text = isinstance(guess(text), str) and not re.fullmatch(r"[-+0-9_.eE]*|(?i:none|inf|nan)", text)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if looks_like_text else "'")
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def dump_yaml(description: Any) -> str:
+    return yaml.dump(description, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

@@ -1,0 +1,86 @@
+"""The record that each attempt keeps of itself, in `attempts/NNNN/`."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from onward.runs.files import read_json_object, replace_json
+
+EndReason = Literal["finished", "time_limit", "signal", "requested", "exited", "interrupted", "error"]
+
+# After these the state was in the program's hands; after any other, unsaved work is gone.
+CLEAN_ENDS = frozenset({"finished", "time_limit", "signal", "requested", "exited"})
+
+
+@dataclass
+class Attempt:
+    path: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Attempt":
+        return cls(path, read_json_object(path / "attempt.json") or {})
+
+    @classmethod
+    def begin(cls, path: Path) -> "Attempt":
+        path.mkdir(parents=True)
+        attempt = cls(path, {})
+        attempt.update(
+            launched_at=time.time(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            command=sys.argv,
+            directory=str(Path.cwd()),
+            python=platform.python_version(),
+        )
+        return attempt
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def end_reason(self) -> str | None:
+        """Why it ended; None if it is still running or died without a word."""
+        return self.record.get("end_reason")
+
+    def journal_path(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.journal"
+
+    def log_path(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.log"
+
+    def update(self, **facts: Any) -> None:
+        self.record.update(facts)
+        replace_json(self.path / "attempt.json", self.record)
+
+    def end(self, reason: EndReason, detail: str | None = None) -> None:
+        self.update(end_reason=reason, end_detail=detail)
+
+    def discard(self) -> None:
+        """Forget a launch that never became an attempt: it was refused, or had nothing to do."""
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def record_code(self, directory: Path) -> None:
+        """Note the commit and the uncommitted changes of the checkout that holds `directory`."""
+        if commit := _git(directory, "rev-parse", "HEAD"):
+            self.update(git_commit=commit.decode().strip())
+            if diff := _git(directory, "diff", "--no-ext-diff", "--no-color", "HEAD"):
+                (self.path / "git.diff").write_bytes(diff)
+
+
+def _git(directory: Path, *arguments: str) -> bytes | None:
+    command = ["git", "--no-optional-locks", "-C", str(directory), *arguments]
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None

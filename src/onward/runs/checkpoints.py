@@ -1,0 +1,121 @@
+"""Checkpoints as the file system sees them: names, manifests and checksums. No tensors here.
+
+A checkpoint is written as `NAME.partial`, gets its manifest last, and is then renamed to `NAME`.
+So a directory under its final name that lacks a good manifest has been damaged since.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from onward.runs.files import read_json_object
+
+MANIFEST = "manifest.json"
+PARTIAL = ".partial"
+DELETING = ".deleting"
+DAMAGED = ".damaged"
+
+_NAME = re.compile(r"iter_(\d+)(?:_(\d+))?")
+_BLOCK_BYTES = 1 << 20
+
+
+def new_checksum() -> "xxhash.xxh3_128":
+    return xxhash.xxh3_128()
+
+
+def seal(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Add the checksum by which a manifest vouches for itself."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return {**content, "checksum": xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())}
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    iteration: int
+    revision: int  # An iteration is saved twice when a stop cut off its validation.
+    path: Path
+
+    @classmethod
+    def named(cls, folder: Path, iteration: int, revision: int) -> "Checkpoint":
+        suffix = f"_{revision}" if revision else ""
+        return cls(iteration, revision, folder / f"iter_{iteration:09d}{suffix}")
+
+    @classmethod
+    def at(cls, path: Path) -> "Checkpoint | None":
+        match = _NAME.fullmatch(path.name)
+        return cls(int(match[1]), int(match[2] or 0), path) if match else None
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        manifest = read_json_object(self.path / MANIFEST) or {}
+        return manifest if manifest == seal(manifest) and _lists_files(manifest) else {}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The finite values that were measured at this very iteration."""
+        return dict(self.manifest.get("metrics", {}))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file["size"] for file in self.manifest.get("files", {}).values())
+
+    def damage(self) -> str | None:
+        """Read every byte, and say what is wrong, if anything."""
+        if not self.manifest:
+            return f"{MANIFEST} is missing or damaged"
+        if self.manifest.get("iteration") != self.iteration:
+            return f"its manifest is that of iteration {self.manifest.get('iteration')}"
+        for name, expected in self.manifest["files"].items():
+            path = self.path / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if (size := path.stat().st_size) != expected["size"]:
+                return f"{name} has {size} bytes, not {expected['size']}"
+            if _checksum_of(path) != expected["checksum"]:
+                return f"{name} fails its checksum"
+        return None
+
+
+def _lists_files(manifest: dict[str, Any]) -> bool:
+    files = manifest.get("files")
+    return isinstance(files, dict) and all(
+        Path(name).name == name
+        and isinstance(file, dict)
+        and isinstance(file.get("size"), int)
+        and "checksum" in file
+        for name, file in files.items()
+    )
+
+
+def _checksum_of(path: Path) -> str:
+    checksum, block = new_checksum(), memoryview(bytearray(_BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            checksum.update(block[:count])
+    return checksum.hexdigest()
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Oldest first, by iteration: file times do not survive a copy."""
+    return sorted(filter(None, map(Checkpoint.at, folder.glob("iter_*"))))
+
+
+def ranked(checkpoints: Iterable[Checkpoint], monitor: str, mode: str) -> list[Checkpoint]:
+    """Those that have a score, best first. Of equals, the earlier wins."""
+    sign = 1 if mode == "min" else -1
+    scored = [each for each in checkpoints if monitor in each.metrics]
+    return sorted(scored, key=lambda each: (sign * each.metrics[monitor], each.iteration, -each.revision))
+
+
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The best by the metric that the run monitored last."""
+    newest = next((each.manifest for each in reversed(checkpoints) if each.manifest), None)
+    ranking = ranked(checkpoints, newest["monitor"], newest["mode"]) if newest else []
+    return ranking[0] if ranking else None

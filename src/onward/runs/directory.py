@@ -1,0 +1,147 @@
+"""Finding, creating and claiming a run directory."""
+
+import contextlib
+import itertools
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Literal
+
+from onward.errors import RefusedError
+from onward.runs.attempts import Attempt
+from onward.runs.files import read_json_object, replace_json
+from onward.runs.lock import RunLock, is_locked
+
+FORMAT = 1
+MARKER = "onward.json"
+LOCK = "onward.lock"
+
+# Who writes the run: Onward's trainer, or a user's own loop through `onward.telemetry`.
+Kind = Literal["trainer", "loop"]
+
+# What a directory may hold and still count as empty.
+_HARMLESS = re.compile(r"onward\.lock|onward\.json\.tmp|version_\d+|lost\+found|\.DS_Store|\.nfs.*")
+
+
+class Run:
+    """A run directory, opened for reading."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            marker = read_json_object(path / MARKER)
+        except OSError as error:
+            raise RefusedError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+        if marker is None or not isinstance(marker.get("format"), int):
+            raise RefusedError(_why_no_run(path))
+        if marker["format"] > FORMAT:
+            raise RefusedError(
+                f"{path} has format {marker['format']}, and this Onward reads up to {FORMAT}; upgrade Onward"
+            )
+        self.id: str = marker.get("id", "")
+        self.kind: Kind = marker.get("kind", "trainer")
+
+    @property
+    def checkpoints_path(self) -> Path:
+        return self.path / "checkpoints"
+
+    def attempts(self) -> list[Attempt]:
+        """Oldest first."""
+        paths = [path for path in (self.path / "attempts").glob("*") if path.name.isdecimal()]
+        return [Attempt.read(path) for path in sorted(paths, key=lambda path: int(path.name))]
+
+    def is_live(self) -> bool:
+        return is_locked(self.path / LOCK)
+
+
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist; give a run directory, such as runs/default/default/NAME"
+    if (path / MARKER).exists():
+        return f'{path / MARKER} is damaged; restore it from a copy, or write {{"format": {FORMAT}}} into it'
+    if inner := next((found for depth in range(1, 5) for found in path.glob("*/" * depth + MARKER)), None):
+        return f"{path} is not a run; did you mean {inner.parent}?"
+    return f"{path} is not a run (it has no {MARKER}); give a run directory"
+
+
+class Claim:
+    """The right to write a run, which is created if need be, and the attempt that does the writing."""
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self._made: list[Path] = []
+        try:
+            self._take(path, kind)
+        except OSError as error:
+            self._unmake()
+            raise RefusedError(
+                f"cannot write to {path}: {error.strerror}; fix that, or choose another run directory"
+            ) from None
+
+    def _take(self, path: Path, kind: Kind) -> None:
+        _check_usable(path, kind)
+        wanted = [path / MARKER, path / "attempts", path / LOCK, path, *path.parents]
+        missing = [each for each in wanted if not each.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = RunLock(path / LOCK)
+        try:
+            if not (path / MARKER).exists():
+                self._made = missing
+                marker = {"format": FORMAT, "kind": kind, "id": uuid.uuid4().hex, "created_at": time.time()}
+                replace_json(path / MARKER, marker)
+            self.run = Run(path)
+            self.earlier = self.run.attempts()
+            number = self.earlier[-1].number + 1 if self.earlier else 1
+            self.attempt = Attempt.begin(path / "attempts" / f"{number:04d}")
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def withdraw(self) -> None:
+        """Remove every trace of this launch, and the run itself if the launch created it."""
+        self.attempt.discard()
+        self._unmake()
+
+    def _unmake(self) -> None:
+        for path in self._made:
+            with contextlib.suppress(OSError):  # A parent that others use by now is not empty, and stays.
+                path.rmdir() if path.is_dir() else path.unlink()
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def _check_usable(path: Path, kind: Kind) -> None:
+    if (path / MARKER).exists():
+        if Run(path).kind != kind:
+            writer = "Onward's trainer" if kind == "loop" else "a loop that uses onward.telemetry"
+            raise RefusedError(f"{path} belongs to {writer}; choose another run directory")
+    elif path.is_file():
+        raise RefusedError(f"{path} is a file, not a run directory; choose another run directory")
+    elif kind == "trainer" and path.exists():  # A user's own loop may keep its own files beside the journal.
+        strangers = sorted(entry.name for entry in path.iterdir() if not _HARMLESS.fullmatch(entry.name))
+        if strangers:
+            raise RefusedError(
+                f"{path} is not a run, and holds other files ({strangers[0]}); "
+                "choose an empty or new directory with job.name or job.run_dir"
+            )
+
+
+def claim_next_version(parent: Path) -> Claim:
+    """Claim the next free `version_N`. Launches that race each get their own."""
+    taken = [path.name.removeprefix("version_") for path in parent.glob("version_*")]
+    for number in itertools.count(max((int(n) + 1 for n in taken if n.isdecimal()), default=0)):
+        path = parent / f"version_{number}"
+        missing = [each for each in (path, *path.parents) if not each.exists()]
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            if path.exists():
+                continue
+            missing = []
+        except OSError:
+            missing = []  # The claim meets the same error, and explains it.
+        break
+    claim = Claim(path, "trainer")
+    claim._made += missing
+    return claim
