@@ -1,0 +1,36 @@
+"""Whole weights as a safetensors file."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from onward.checkpoint.format import read_state
+from onward.errors import RefusedError
+from onward.runs.checkpoints import Checkpoint
+
+
+def export_weights(checkpoint: Checkpoint, destination: Path) -> list[str]:
+    """Returns the keys that were left out because they hold no plain tensor."""
+    state = read_state(checkpoint, torch.device("cpu"), only="model")["model"]
+    tensors: dict[str, torch.Tensor] = {}
+    seen = set()
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and not value.is_sparse:
+            tensors[key] = value.clone() if id(value) in seen else value  # The format cannot tie two keys.
+            seen.add(id(value))
+    scratch = destination.with_name(destination.name + ".partial")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch()
+        mode = scratch.stat().st_mode
+        save_file(tensors, scratch, metadata={"format": "pt"})
+        scratch.chmod(mode)  # safetensors makes its files private.
+        scratch.replace(destination)
+    except (OSError, SafetensorError) as error:
+        if scratch.is_file():
+            scratch.unlink()
+        reason = getattr(error, "strerror", error)
+        raise RefusedError(f"cannot write {destination}: {reason}; choose another path") from None
+    return [key for key in state if key not in tensors]

@@ -1,0 +1,44 @@
+"""What the trainer asks of its data, whatever kind of dataset is behind it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import Any
+
+from onward.data.batches import MicroBatch
+
+Batches = Generator[MicroBatch, None, None]
+
+
+class Feed(ABC):
+    batch_size: int | None  # None where the dataset or a batch sampler makes the batches.
+    length: int | None  # Of an epoch, if known: in samples, or without a batch size in micro-batches.
+    epoch = 0  # Whole epochs in the micro-batches that have been handed out.
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """All that decides the order. A saved position means nothing under another identity."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last micro-batch that was handed out."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def training_batches(self, first_number: int) -> Batches:
+        """Epoch after epoch, from the position. Close it to end the workers."""
+
+    @abstractmethod
+    def validation_batches(self) -> Batches:
+        """One epoch, the same each time."""
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a dataset that can be seen to be empty only by reading it."""
+
+    def close(self) -> None:  # noqa: B027
+        """End the workers that `check` started, if training never took them over."""
+
+    def caveat(self) -> str | None:
+        """What exactness depends on, where Onward cannot see to it."""
+        return None

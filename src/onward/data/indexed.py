@@ -1,0 +1,103 @@
+"""Map-style datasets. The position is one cursor, and resuming loads nothing that it skips."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from onward.data.batches import MicroBatch, count_samples
+from onward.data.feed import Batches, Feed
+from onward.data.orders import Order, length_of
+from onward.data.seeds import Purpose, plant
+from onward.data.workers import like_a_worker, through_workers
+from onward.errors import OnwardError
+
+_Ticket = tuple[int, Any]  # A micro-batch's number and its indices.
+_END = object()
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, loader: DataLoader[Any], seed: int, purpose: Purpose) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self._collates = loader.batch_sampler is not None
+        self._seed, self._purpose = seed, purpose
+
+    def __getitem__(self, ticket: _Ticket) -> MicroBatch:
+        number, indices = ticket
+        plant(self._seed, self._purpose, number)
+        if not self._collates:
+            batch = self._collate(self.dataset[indices])
+            return MicroBatch(batch, count_samples(batch))
+        many = getattr(self.dataset, "__getitems__", None)
+        samples = many(indices) if many else [self.dataset[index] for index in indices]
+        return MicroBatch(self._collate(samples), len(indices))
+
+
+class IndexedFeed(Feed):
+    def __init__(self, loader: DataLoader[Any], order: Order, batch_size: int | None, seed: int) -> None:
+        self.batch_size, self.length = batch_size, order.length
+        self._loader, self._order, self._seed = loader, order, seed
+        self._offset = 0  # Items taken from the current epoch.
+        self._mark: str | None = None
+
+    def identity(self) -> dict[str, Any]:
+        return {"order": self._order.name, "dataset length": length_of(self._loader.dataset)}
+
+    def state_dict(self) -> dict[str, Any]:
+        mark = self._order.mark(self.epoch) or self._mark
+        return {"epoch": self.epoch, "offset": self._offset, "mark": mark if self._offset else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._offset, self._mark = state["epoch"], state["offset"], state["mark"]
+
+    def training_batches(self, first_number: int) -> Batches:
+        self._order.prepare(self.epoch, self._mark)
+        cursors: deque[tuple[int, int]] = deque()  # Of the tickets that are with the workers.
+        tickets = enumerate(self._training_indices(cursors), first_number)
+        with closing(self._fetch(tickets, Purpose.FETCH)) as batches:
+            for batch in batches:
+                self.epoch, self._offset = cursors.popleft()
+                yield batch
+
+    def _training_indices(self, cursors: deque[tuple[int, int]]) -> Iterator[Any]:
+        """Batches run across epoch ends. Looking one item ahead shows an epoch's end as it is reached."""
+        epoch, offset, wanted = self.epoch, self._offset, self.batch_size or 1
+        items = self._order.items(epoch, offset)
+        ahead = next(items, _END)
+        while True:
+            taken: list[Any] = []
+            while len(taken) < wanted:
+                if ahead is _END:
+                    raise OnwardError(
+                        f"{self._order.name} gives no indices for epoch {epoch}; "
+                        "a sampler must start anew each time that it is iterated"
+                    )
+                more = [ahead, *itertools.islice(items, wanted - len(taken) - 1)]
+                taken += more
+                offset += len(more)
+                if (ahead := next(items, _END)) is _END:
+                    epoch, offset = epoch + 1, 0
+                    items = self._order.items(epoch, 0)
+                    ahead = next(items, _END)
+            cursors.append((epoch, offset))
+            yield taken if self.batch_size else taken[0]
+
+    def validation_batches(self) -> Batches:
+        self._order.prepare(0, None)
+        items = self._order.items(0, 0)
+        indices = iter(lambda: list(itertools.islice(items, self.batch_size)), []) if self.batch_size else items
+        return self._fetch(enumerate(indices), Purpose.VALIDATION_FETCH)
+
+    def _fetch(self, tickets: Iterable[_Ticket], purpose: Purpose) -> Batches:
+        fetcher = _Fetcher(self._loader, self._seed, purpose)
+        if workers := self._loader.num_workers:
+            yield from through_workers(fetcher, tickets, self._loader, workers, self._seed & 0xFFFFFFFF)
+            return
+        for ticket in tickets:
+            with like_a_worker():
+                batch = fetcher[ticket]
+            yield batch

@@ -1,0 +1,99 @@
+"""Reading the user's loader, to see how Onward is to drive it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from onward.data.feed import Feed
+from onward.data.indexed import IndexedFeed
+from onward.data.orders import Order, OwnOrder, SamplerOrder, length_of
+from onward.data.streamed import StreamedFeed
+from onward.data.workers import unchanged
+from onward.errors import ConfigError, RefusedError
+
+
+def make_feed(loader: Any, seed: int, name: str) -> Feed:
+    """`name` is what messages call the loader."""
+    if isinstance(loader, list | tuple):  # Of ready batches.
+        batches: Any = loader
+        loader = DataLoader(batches, batch_size=None, collate_fn=unchanged)
+    elif not _is_plain_loader(loader):
+        bare = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+        if bare or not isinstance(loader, Iterable) or isinstance(loader, str | dict):
+            raise ConfigError(f"{name} is a {type(loader).__name__}, not a loader; wrap it in a DataLoader")
+        loader = DataLoader(_Opaque(loader), batch_size=None, collate_fn=unchanged)
+    if isinstance(loader.dataset, IterableDataset):
+        feed: Feed = StreamedFeed(loader, seed, name)
+    else:
+        feed = IndexedFeed(loader, *_order_of(loader, seed, name), seed)
+    if feed.length == 0 or length_of(loader.dataset) == 0:
+        raise empty(name)
+    return feed
+
+
+def empty(name: str) -> RefusedError:
+    return RefusedError(f"the dataset of {name} is empty; check its path and its split")
+
+
+def _is_plain_loader(loader: Any) -> bool:
+    """A subclass with an `__iter__` of its own may do anything to its batches, so it must be iterated."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+
+
+def _order_of(loader: DataLoader[Any], seed: int, name: str) -> tuple[Order, int | None]:
+    sampler: Any = loader.sampler
+    batch_size = loader.batch_size
+    if batch_size is None and loader.batch_sampler is not None:
+        sampler = loader.batch_sampler
+        if type(sampler) is BatchSampler and type(sampler.sampler) is DistributedSampler:
+            sampler, batch_size = sampler.sampler, sampler.batch_size
+    length = length_of(loader.dataset)
+    if length is not None and (shuffle := _shuffles(sampler, length)) is not None:
+        return OwnOrder(length, shuffle, seed), batch_size
+    for part in (sampler, getattr(sampler, "sampler", None)):
+        ranks = getattr(part, "num_replicas", None) or getattr(part, "world_size", None)
+        if isinstance(ranks, int) and ranks > 1:
+            raise ConfigError(
+                f"the {type(part).__name__} of {name} cuts the data among {ranks} ranks, which Onward does "
+                "itself; give a sampler that describes the whole order"
+            )
+    return SamplerOrder(sampler, seed), batch_size
+
+
+def _shuffles(sampler: Any, length: int) -> bool | None:
+    """Whether a sampler that gives each sample once shuffles them; None for any other sampler."""
+    if type(sampler) is DistributedSampler:
+        return sampler.shuffle if length_of(sampler.dataset) == length else None
+    if length_of(sampler) != length:
+        return None
+    if type(sampler) is SequentialSampler:
+        return False
+    stock = type(sampler) is RandomSampler or (
+        type(sampler).__name__ == "RandomSampler" and type(sampler).__module__.startswith("torchdata.")
+    )
+    return True if stock and not sampler.replacement and len(sampler.data_source) == length else None
+
+
+class _Opaque(IterableDataset[Any]):
+    """Any other source of batches, with its `set_epoch` and its state if it has them."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        for method in ("set_epoch", "state_dict", "load_state_dict"):
+            if hasattr(source, method):
+                setattr(self, method, getattr(source, method))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._source)
+
+    def __len__(self) -> int:
+        return len(self._source)

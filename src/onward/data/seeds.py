@@ -1,0 +1,61 @@
+"""Seeding the global generators from (seed, purpose, number), so that their state is never saved.
+
+Stored runs depend on these formulas: changing one changes how a resumed run goes on.
+"""
+
+import functools
+import hashlib
+import random
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+_MASK = 0xFFFFFFFF  # The CPU generator keeps 32 bits of a seed.
+
+
+class Purpose(IntEnum):
+    BUILD = 0
+    SAMPLER = 1
+    FETCH = 2
+    FORWARD = 3
+    HOOK = 4
+    VALIDATION_FETCH = 5
+    VALIDATION_FORWARD = 6
+
+
+@functools.lru_cache(maxsize=256)
+def derive_key(*parts: int) -> int:
+    """64 well-mixed bits."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def _mix(value: int) -> int:
+    """Scramble 32 bits one to one: each of the steps can be undone."""
+    value = ((value ^ value >> 16) * 0x85EBCA6B) & _MASK
+    value = ((value ^ value >> 13) * 0xC2B2AE35) & _MASK
+    return value ^ value >> 16
+
+
+def derive_seed(seed: int, purpose: Purpose, number: int, scope: int = 0) -> int:
+    """Within a scope, no two of 500 million numbers and their purposes share a seed."""
+    slot = number * 8 + purpose
+    return _mix((slot ^ derive_key(seed, scope, slot >> 32)) & _MASK)
+
+
+def plant(
+    seed: int, purpose: Purpose, number: int, scope: int = 0, device: torch.device | None = None
+) -> None:
+    value = derive_seed(seed, purpose, number, scope)
+    random.seed(value)
+    np.random.seed(_mix(value ^ 0x9E3779B9))  # From one seed, NumPy and torch would draw the same bits.
+    torch.default_generator.manual_seed(value)  # Twenty times quicker than torch.manual_seed.
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(value)
+
+
+def seed_plainly(seed: int) -> None:
+    """Seed as a script would, so that a model starts from the weights that it would have there."""
+    random.seed(seed)
+    np.random.seed(seed & _MASK)
+    torch.manual_seed(seed & 0xFFFFFFFFFFFFFFFF)

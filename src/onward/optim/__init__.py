@@ -1,0 +1,5 @@
+"""Schedules of the learning rate. They count iterations."""
+
+from onward.optim.schedules import WarmupCosineLR
+
+__all__ = ["WarmupCosineLR"]

@@ -1,0 +1,1 @@
+"""How the model is laid out over processes, behind one interface."""

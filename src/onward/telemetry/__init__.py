@@ -1,0 +1,1 @@
+"""Spans, metrics and their journal. Loads only the standard library."""

@@ -1,0 +1,1 @@
+"""The trainer: building a job from its config, and the loop that runs it."""

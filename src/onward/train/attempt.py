@@ -1,0 +1,177 @@
+"""One attempt from end to end: claim the run, build, resume, loop, and record how it ended."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+import onward
+from onward.checkpoint.store import Store
+from onward.checkpoint.tree import UnsavableError
+from onward.config.describe import describe
+from onward.config.sections import run_path
+from onward.config.yaml_text import dump_yaml
+from onward.errors import ConfigError, OnwardError, RefusedError, one_line
+from onward.parallel.layout import Layout
+from onward.runs.attempts import EndReason
+from onward.runs.directory import Claim, claim_next_version
+from onward.telemetry.names import Name
+from onward.telemetry.recorder import JournalRecorder, active, clock
+from onward.telemetry.spans import timed_span
+from onward.train.environment import choose_device, configured_torch, exactness
+from onward.train.job import Job
+from onward.train.logs import AttemptLog, attempt_log
+from onward.train.loop import Loop
+from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume
+from onward.train.saving import Saver
+from onward.train.signals import StopSignals, catching_stop_signals
+from onward.train.stopping import Stopper
+
+if TYPE_CHECKING:
+    from onward.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# Until a save has been timed, expect a slow disk.
+_SAVE_BYTES_PER_SEC = 200e6
+_SAVE_OVERHEAD_SEC = 0.05
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the command knows of an attempt better than a call of `train` does."""
+
+    started: int = field(default_factory=clock)
+    exit_sec: float = 0.1  # How long leaving takes after the last save.
+    code_dir: Path = field(default_factory=Path.cwd)
+
+
+def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
+    config = trainer.config
+    device = choose_device(config.trainer.device)
+    path = run_path(config.job).absolute()  # The user's code may change the working directory.
+    with catching_stop_signals() as signals, attempt_log() as log:
+        claim = claim_next_version(path) if config.job.resume == "never" else Claim(path, "trainer")
+        with contextlib.closing(_Life(trainer, launch, claim, log)) as life:
+            try:
+                with configured_torch(device, config.trainer.deterministic):
+                    return life.live(device, signals)
+            except BaseException as error:
+                life.fail(error)
+                raise
+
+
+class _Life:
+    def __init__(self, trainer: "Trainer", launch: Launch, claim: Claim, log: AttemptLog) -> None:
+        self._trainer, self._launch, self._claim, self._log = trainer, launch, claim, log
+        self._attempt, self._previous = claim.attempt, last_trained(claim)
+        self._job: Job | None = None
+        self._leaves_trace = True
+        self._outer_recorder = active.recorder
+        self._recorder = active.recorder = JournalRecorder(lambda: claim.attempt.journal_path(0))
+        self._recorder.record("application", launch.started)
+
+    def live(self, device: torch.device, signals: StopSignals) -> tuple[Job, EndReason]:
+        config, claim, layout = self._trainer.config, self._claim, Layout()
+        config_text = dump_yaml(describe(config._tree()))
+        (self._attempt.path / CONFIG_FILE).write_text(config_text, encoding="utf-8", errors="backslashreplace")
+        store = Store(claim.run.checkpoints_path, config.checkpoint)
+        checkpoint = find_checkpoint(claim, store, must=config.job.resume == "must")
+        stopper = Stopper(config.trainer.max_time_per_run, self._launch.started, self._launch.exit_sec, signals, layout)
+        job = self._job = Job(self._trainer, claim.run.path, device, layout, stopper)
+        if checkpoint is not None:
+            resume(job, checkpoint, self._previous, config_text)
+        job.validations.owed &= job.validation_feed is not None
+        self._estimate_costs(job)
+        if job.finished and not job.validations.owed and self._previous and self._previous.end_reason == "finished":
+            self._leaves_trace = False
+            self._log.open(self._attempt.log_path(layout.rank))
+            logger.info("%s is already finished, at iteration %d", _shown(claim.run.path), job.ctx.iteration)
+            return job, "finished"
+        job.feed.check()
+        self._announce(job, resumed=checkpoint is not None)
+        store.tidy()
+        return job, self._train(job, Saver(job, store, self._attempt, changed=checkpoint is None))
+
+    def _estimate_costs(self, job: Job) -> None:
+        try:
+            size = job.snapshot().size_bytes  # This also finds state that could not be saved, in good time.
+        except UnsavableError as error:
+            raise ConfigError(str(error)) from None
+        known = self._previous.record if self._previous else {}
+        size *= 1 if job.ctx.iteration else 3  # The optimizer's state is yet to come.
+        job.stopper.save_sec = known.get("save_sec") or _SAVE_OVERHEAD_SEC + size / _SAVE_BYTES_PER_SEC
+        job.stopper.iteration_sec = known.get("iteration_sec")
+
+    def _announce(self, job: Job, resumed: bool) -> None:
+        ctx = job.ctx
+        self._attempt.record_code(self._launch.code_dir)
+        self._attempt.update(
+            start_iteration=ctx.iteration,
+            max_iter=ctx.max_iter,
+            global_batch_size=job.sizes.global_batch,
+            device=str(ctx.device),
+            threads=torch.get_num_threads(),
+            torch=torch.__version__,
+            onward=onward.__version__,
+        )
+        how = f"resuming at iteration {ctx.iteration}" if resumed else "starting"
+        logger.info("%s: attempt %d, %s", _shown(ctx.run_dir), self._attempt.number, how)
+        logger.info("%s", exactness(ctx.device, ctx.config.trainer.deterministic))
+        if caveat := job.feed.caveat():
+            logger.warning("%s", caveat)
+        self._log.open(self._attempt.log_path(ctx.rank))
+
+    def _train(self, job: Job, saver: Saver) -> EndReason:
+        ctx, stopper = job.ctx, job.stopper
+        with timed_span(Name.TRAINING_LOOP):
+            self._recorder.record("loop", start_iteration=ctx.iteration, max_iter=ctx.max_iter)
+            self._recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
+            Loop(job, saver).run()
+        reason = "finished" if job.finished and not job.validations.owed else stopper.reason
+        assert reason is not None
+        if reason == "finished":
+            job.hooks.fire("on_run_finished")
+        job.hooks.fire("on_attempt_end")
+        if job.logbook.due:
+            job.logbook.write(ctx.iteration)
+        detail = None if reason == "finished" else stopper.detail
+        self._attempt.record.update(save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec)
+        self._attempt.end(reason, detail)
+        if reason == "finished":
+            logger.info("finished at iteration %d", ctx.iteration)
+        else:
+            stopper.warn_of_overrun()
+            why = {"time_limit": f"the time limit of {detail}", "signal": detail}.get(reason, "request")
+            logger.info("stopped by %s and saved at iteration %d; run it again to go on", why, ctx.iteration)
+        return reason
+
+    def fail(self, error: BaseException) -> None:
+        trained = self._job is not None and self._job.stopper.progressed
+        if isinstance(error, RefusedError) and not trained:
+            self._leaves_trace = False
+            return
+        self._log.open(self._attempt.log_path(0))
+        logger.error("the attempt failed", exc_info=error, extra={"log_only": True})
+        with contextlib.suppress(OSError):
+            self._attempt.end("interrupted" if isinstance(error, KeyboardInterrupt) else "error", one_line(error))
+        if isinstance(error, RefusedError):  # It is too late to say that nothing has changed.
+            raise OnwardError(str(error)) from error
+
+    def close(self) -> None:
+        active.recorder = self._outer_recorder
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._claim.release)
+            self._recorder.record("end")
+            self._recorder.close()
+            if not self._leaves_trace:
+                self._claim.withdraw()
+            if self._job is not None:
+                self._job.close()
+
+
+def _shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path

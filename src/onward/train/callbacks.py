@@ -1,0 +1,112 @@
+"""The user's hooks into the loop."""
+
+import copy
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from onward.config.scalars import nearest
+from onward.data.seeds import Purpose, plant
+from onward.errors import ConfigError
+from onward.train.context import Context
+
+logger = logging.getLogger(__name__)
+
+
+class Callback:
+    """Override any of the hooks. With `state_dict` and `load_state_dict` a callback is checkpointed."""
+
+    def on_attempt_start(self, ctx: Context) -> None:
+        """At each launch, once the checkpoint has been loaded."""
+
+    def on_iteration_start(self, ctx: Context) -> None:
+        """Before the iteration's first batch is fetched."""
+
+    def on_before_update(self, ctx: Context) -> None:
+        """The gradients are whole and not yet clipped. May change them, weights and optimizer settings."""
+
+    def on_after_update(self, ctx: Context) -> None:
+        """After the update and the schedule's step. May change weights and optimizer settings."""
+
+    def on_iteration_end(self, ctx: Context) -> None:
+        """`ctx.iteration` now counts this iteration."""
+
+    def on_validation_start(self, ctx: Context) -> None:
+        """If a stop cuts the validation off, it starts again in the next attempt."""
+
+    def on_validation_end(self, ctx: Context) -> None:
+        """The scores are in `ctx.metrics`."""
+
+    def on_checkpoint_saved(self, ctx: Context) -> None:
+        """The checkpoint is durable."""
+
+    def on_run_finished(self, ctx: Context) -> None:
+        """The run has reached its length and has been saved."""
+
+    def on_attempt_end(self, ctx: Context) -> None:
+        """Last of all, after a stop as after the finish, but not after an error."""
+
+
+# A hook's place here goes into its seed, so new ones go at the end.
+_HOOKS = (
+    "on_attempt_start",
+    "on_iteration_start",
+    "on_before_update",
+    "on_after_update",
+    "on_iteration_end",
+    "on_validation_start",
+    "on_validation_end",
+    "on_checkpoint_saved",
+    "on_run_finished",
+    "on_attempt_end",
+)
+
+
+class Hooks:
+    def __init__(self, callbacks: dict[str, Any], ctx: Context) -> None:
+        for name, callback in callbacks.items():
+            _check(f"trainer.callbacks.{name}", callback)
+        self._ctx = ctx
+        self._stateful = {name: each for name, each in callbacks.items() if hasattr(each, "state_dict")}
+        self._listeners: dict[str, list[Callable[[Context], None]]] = {
+            hook: [getattr(each, hook) for each in callbacks.values() if _overrides(each, hook)] for hook in _HOOKS
+        }
+
+    def fire(self, hook: str) -> None:
+        if listeners := self._listeners[hook]:
+            ctx = self._ctx
+            plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
+            for listener in listeners:
+                listener(ctx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self._stateful.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, callback in self._stateful.items():
+            if name in state:
+                callback.load_state_dict(state[name])
+            else:
+                logger.info("the callback %s is new, and starts without saved state", name)
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that puts the callbacks' state back as it is now."""
+        state = copy.deepcopy(self.state_dict())
+        return lambda: self.load_state_dict(state)
+
+
+def _overrides(callback: Any, hook: str) -> bool:
+    method = getattr(callback, hook, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Callback, hook)
+
+
+def _check(path: str, callback: Any) -> None:
+    if isinstance(callback, type):
+        raise ConfigError(f"{path} is a class, not a callback; write LazyCall({callback.__name__})()")
+    if not isinstance(callback, Callback) and not any(hasattr(callback, hook) for hook in _HOOKS):
+        raise ConfigError(f"{path} is a {type(callback).__name__} with no hook; subclass onward.Callback")
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise ConfigError(f"{path} has only one of state_dict and load_state_dict; define both")
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in _HOOKS and (hint := nearest(name, _HOOKS)):
+            logger.warning("%s.%s is no hook, and Onward never calls it; did you mean %s?", path, name, hint)

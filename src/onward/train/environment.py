@@ -1,0 +1,55 @@
+"""The device, and the settings of torch that decide whether a run repeats bit for bit."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from onward.errors import ConfigError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+    if index >= count:
+        raise ConfigError(f"trainer.device={name}, but torch sees {count} CUDA devices; set trainer.device=auto")
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def configured_torch(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Everything is put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if deterministic:
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)  # With warn_only, attention stays nondeterministic.
+            for module, name in ((torch.backends.cudnn, "benchmark"), (torch.utils.deterministic, "fill_uninitialized_memory")):
+                stack.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, False)
+            if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+                stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+                os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        yield
+
+
+def exactness(device: torch.device, deterministic: bool) -> str:
+    """Which promise holds, for the log."""
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"on the CPU with {threads} thread{'s' * (threads > 1)}, a resume is exact bit for bit"
+    if deterministic:
+        return f"on {torch.cuda.get_device_name(device)} with deterministic kernels, a resume is exact bit for bit"
+    return (
+        f"on {torch.cuda.get_device_name(device)} a resume restores state, data and randomness; "
+        "for the same bits too, set trainer.deterministic=true"
+    )

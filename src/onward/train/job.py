@@ -1,0 +1,202 @@
+"""A job: all that the loop works on, built from the config and saved in a checkpoint."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from onward.checkpoint.format import Snapshot
+from onward.checkpoint.weights import Switches, load_weights, own_name, weights_of
+from onward.config.describe import describe
+from onward.config.sections import Config
+from onward.data.feed import Feed
+from onward.data.loaders import make_feed
+from onward.data.seeds import Purpose, plant, seed_plainly
+from onward.errors import ConfigError, RefusedError
+from onward.optim.schedules import WarmupSchedule
+from onward.optim.stepper import Stepper
+from onward.optim.updater import Updater
+from onward.parallel.layout import Layout
+from onward.telemetry.names import Name
+from onward.telemetry.spans import timed_span
+from onward.train.callbacks import Hooks
+from onward.train.context import Context
+from onward.train.logbook import Logbook
+from onward.train.parts import SINGLE, build_part, by_name, path_of
+from onward.train.sizes import Sizes
+from onward.train.step import Step
+from onward.train.stopping import Stopper
+
+if TYPE_CHECKING:
+    from onward.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Validations:
+    owed: bool = False  # One is due at the current iteration, and has not been completed.
+    count: int = 0  # Completed ones, without that before training.
+    last_iteration: int | None = None
+
+
+class Job:
+    def __init__(self, trainer: "Trainer", run_dir: Path, device: torch.device, layout: Layout, stopper: Stopper) -> None:
+        config = trainer.config
+        seed = config.trainer.seed
+        self.layout, self.stopper, self.logbook = layout, stopper, Logbook(layout)
+        with timed_span(Name.DATA_LOADER_INIT):
+            self.feed, self.validation_feed = _build_feeds(trainer)
+        self.sizes = Sizes.of(config.trainer, self.feed)
+        config = _with_length(config, self.sizes.max_iter)
+        with timed_span(Name.MODEL_INIT):
+            seed_plainly(seed)
+            self._model = _module(trainer.build_model(config), "model").to(device).train()
+            plant(seed, Purpose.BUILD, 1, device=device)
+            frozen = {name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None}
+            graph = trainer.build_graph(config, self._model)
+        with timed_span(Name.OPTIMIZER_INIT):
+            steppers = _build_steppers(trainer, config, self._model, self.validation_feed is not None)
+            self.updater = Updater(config.trainer, steppers, self._model, device)
+        self.updater.clear_gradients()  # A ready-made model may come with some.
+        self._switches = Switches(self._model)
+        self.ctx = Context(
+            config=config,
+            run_dir=run_dir,
+            device=device,
+            rank=layout.rank,
+            model=graph,
+            frozen_models=frozen,
+            optimizers={stepper.name: stepper.optimizer for stepper in steppers},
+            max_iter=self.sizes.max_iter,
+            _logbook=self.logbook,
+            _stopper=stopper,
+        )
+        self.step = Step(self.ctx, trainer.get_batch)
+        callbacks = {str(name): node for name, node in config.trainer.callbacks.items() if node is not None}
+        self.hooks = Hooks({name: build_part(node, f"trainer.callbacks.{name}") for name, node in callbacks.items()}, self.ctx)
+        self.validations = Validations(owed=not config.trainer.skip_first_validation)
+
+    @property
+    def finished(self) -> bool:
+        return self.sizes.reached(self.ctx.iteration, self.ctx.epoch)
+
+    def close(self) -> None:
+        self.feed.close()
+        self.updater.clear_gradients()
+        for stepper in self.updater.steppers:
+            stepper.close()
+
+    def _data_identity(self) -> dict[str, Any]:
+        size = self.sizes.global_batch or f"{self.sizes.micro_batches} micro-batches"
+        return {**self.feed.identity(), "global batch": size, "trainer.seed": self.ctx.config.trainer.seed}
+
+    def snapshot(self) -> Snapshot:
+        shared = {
+            "model": weights_of(self._model),
+            "switches": self._switches.state_dict(),
+            "optimizers": {stepper.name: stepper.state_dict() for stepper in self.updater.steppers},
+            "scaler": self.updater.scaler.state_dict(),
+            "progress": {
+                "iteration": self.ctx.iteration,
+                "micro_batches": self.sizes.micro_batches,
+                "validations": vars(self.validations),
+                "metrics": self.logbook.latest(),
+                "data": self._data_identity(),
+            },
+        }
+        own = {"data": self.feed.state_dict(), "callbacks": self.hooks.state_dict()}
+        return Snapshot.of(shared, own, self.layout.rank)
+
+    def restore(self, state: dict[str, Any], measured: dict[str, float]) -> None:
+        progress, ctx = state["progress"], self.ctx
+        self._check_data(progress)
+        if (names := sorted(state["optimizers"])) != sorted(ctx.optimizers):
+            raise RefusedError(
+                f"the run's optimizers were named {', '.join(names)}, and now are {', '.join(ctx.optimizers)}; "
+                "change that back, or start a new run with another job.name"
+            )
+        load_weights(self._model, state["model"])
+        self._switches.load_state_dict(state["switches"])
+        self.feed.load_state_dict(state["data"])
+        ctx.iteration, ctx.epoch = progress["iteration"], self.feed.epoch
+        self.validations = Validations(**progress["validations"])
+        steps = {"iteration": ctx.iteration, "epoch": ctx.epoch, "validation": self.validations.count}
+        for stepper in self.updater.steppers:
+            stepper.load_state_dict(state["optimizers"][stepper.name], steps[stepper.interval or "iteration"])
+        if state["scaler"]:
+            self.updater.scaler.load_state_dict(state["scaler"])
+        self.hooks.load_state_dict(state["callbacks"])
+        self.logbook.restore(progress["metrics"], measured)
+
+    def _check_data(self, progress: dict[str, Any]) -> None:
+        for what, now in self._data_identity().items():
+            if (then := progress["data"].get(what)) != now:
+                raise RefusedError(
+                    f"the {what} was {then} and is now {now}, which breaks this run's data order; "
+                    "change it back, or start a new run with another job.name"
+                )
+        if progress["micro_batches"] != self.sizes.micro_batches:
+            logger.warning("the global batch is cut up differently now: the samples stay, their randomness changes")
+
+
+def _with_length(config: Config, max_iter: int | None) -> Config:
+    """Builders and callbacks find the length in `trainer.max_iter`, also if it was given in epochs."""
+    config = copy.copy(config)
+    config.trainer = copy.copy(config.trainer)
+    config.trainer.max_iter = max_iter
+    config.freeze()
+    return config
+
+
+def _build_feeds(trainer: "Trainer") -> tuple[Feed, Feed | None]:
+    config, seed = trainer.config, trainer.config.trainer.seed
+    plant(seed, Purpose.BUILD, 0)
+    feed = make_feed(trainer.build_train_loader(config), seed, "dataloader_train")
+    plant(seed, Purpose.BUILD, 0)  # The same again, so that the two halves of a random split never overlap.
+    loader = trainer.build_val_loader(config) if config.trainer.run_validation else None
+    return feed, None if loader is None else make_feed(loader, seed, "dataloader_val")
+
+
+def _module(built: Any, path: str) -> nn.Module:
+    if not isinstance(built, nn.Module):
+        raise ConfigError(f"{path} is a {type(built).__name__}; it must be, or build, a torch.nn.Module")
+    return built
+
+
+def _frozen(node: Any, name: str, device: torch.device) -> nn.Module:
+    path = f"frozen_models.{name}"
+    return _module(build_part(node, path), path).to(device).eval().requires_grad_(False)
+
+
+def _build_steppers(trainer: "Trainer", config: Config, model: nn.Module, validates: bool) -> list[Stepper]:
+    parameters = {own_name(name): parameter for name, parameter in model.named_parameters()}
+    built = trainer.build_optimizer(config, model)
+    steppers = {}
+    for name, optimizer in (by_name(built) or {SINGLE: None}).items():
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise ConfigError(
+                f"{path_of('optimizer', name)} is a {type(optimizer).__name__}; "
+                "give a LazyCall of a torch optimizer (in YAML, a mapping with _target_)"
+            )
+        steppers[name] = Stepper(name, optimizer, parameters)
+    nodes = by_name(config.scheduler)
+    for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():
+        path = path_of("scheduler", name)
+        stepper = next((each for each in steppers.values() if each.optimizer is getattr(scheduler, "optimizer", None)), None)
+        if stepper is None or stepper.scheduler is not None:
+            raise ConfigError(f"{path} must be the one scheduler of one of the run's optimizers; make it a LazyCall")
+        interval = "iteration" if isinstance(scheduler, WarmupSchedule) else config.trainer.scheduler_interval
+        if interval is None:
+            raise ConfigError(
+                f"Onward cannot know how often {type(scheduler).__name__} should step; "
+                "set trainer.scheduler_interval to iteration, epoch or validation"
+            )
+        stepper.attach(scheduler, interval, describe(nodes.get(name, nodes.get(SINGLE)), path))
+        if (interval == "validation" and not validates) or (stepper.watches_metric and interval != "validation"):
+            raise ConfigError(f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation")
+    return list(steppers.values())

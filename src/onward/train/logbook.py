@@ -1,0 +1,84 @@
+"""The numbers of the run. They stay on the device until one is logged or read."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onward.parallel.layout import Layout, Outcome, Scalar
+from onward.telemetry.recorder import active
+
+
+def as_scalar(value: Any) -> Scalar | None:
+    """None for anything but a single real number."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1 or value.is_complex():
+            return None
+        return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+class Logbook:
+    def __init__(self, layout: Layout) -> None:
+        self.due = False  # A callback has logged, so this iteration gets a row.
+        self.in_step: dict[str, Scalar] | None = None  # Where `add` puts values while a step runs.
+        self._layout = layout
+        self._latest: dict[str, float] = {}
+        self._measured: dict[str, float] = {}  # At the current iteration.
+        self._unwritten: dict[str, float] = {}
+        self._outcomes: list[Outcome] = []
+        self._unread: dict[str, Scalar] = {}
+        self._previous: tuple[list[Outcome], dict[str, Scalar]] = [], {}
+
+    def restore(self, latest: dict[str, float], measured: dict[str, float]) -> None:
+        self._latest, self._measured = latest, measured
+
+    def begin_iteration(self) -> None:
+        self._previous = self._outcomes, self._unread
+        self._outcomes, self._unread, self._measured, self._unwritten = [], {}, {}, {}
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        """The user's values."""
+        for key, value in values.items():
+            scalar = as_scalar(value)
+            if scalar is None or key == "iteration":
+                raise TypeError(f"cannot log {key}={value!r}; give one number, under any key but 'iteration'")
+            (self._unread if self.in_step is None else self.in_step)[str(key)] = scalar
+        self.due |= self.in_step is None
+
+    def note(self, values: Mapping[str, Scalar]) -> None:
+        self._unread.update(values)
+
+    def note_outcome(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome._replace(loss=None))
+
+    def _numbers(self, outcomes: list[Outcome], others: dict[str, Scalar]) -> dict[str, float]:
+        return self._layout.weighted_means(outcomes) | {key: float(value) for key, value in others.items()}
+
+    def _read(self) -> None:
+        values = self._numbers(self._outcomes, self._unread)
+        self._latest.update(self._numbers(*self._previous))
+        self._previous, self._unread = ([], {}), {}
+        for each in (self._latest, self._measured, self._unwritten):
+            each.update(values)
+
+    def latest(self) -> dict[str, float]:
+        self._read()
+        return dict(self._latest)
+
+    def measured(self) -> dict[str, float]:
+        """The finite values of this very iteration."""
+        self._read()
+        return {key: value for key, value in self._measured.items() if math.isfinite(value)}
+
+    def write(self, iteration: int) -> dict[str, float]:
+        """Journal the values of this iteration that are not yet written, and return them."""
+        self._read()
+        row, self._unwritten, self._outcomes, self.due = self._unwritten, {}, [], False
+        if row:
+            active.recorder.record("metrics", iteration=iteration, values=row)
+        return row

@@ -1,0 +1,54 @@
+"""Onward's log during an attempt: to stderr, and to the attempt's own file."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_logger = logging.getLogger("onward")
+
+
+class AttemptLog(logging.Handler):
+    """Holds everything back until `open`, so that a refused launch prints only its one line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[logging.LogRecord] = []
+        self._path: Path | None = None
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def open(self, path: Path) -> None:
+        self._path, held, self._held = path, self._held, []
+        for record in held:
+            self.emit(record)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._path is None:
+            self._held.append(record)
+            return
+        # Neither a full disk nor a closed terminal may keep the run from its next save.
+        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+            print(self.format(record), file=file)
+        if not getattr(record, "log_only", False) and not _printed_elsewhere():
+            label = "warning: " if record.levelno >= logging.WARNING else ""
+            with contextlib.suppress(OSError, ValueError):
+                print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _printed_elsewhere() -> bool:
+    """Whether the user has set up logging to the terminal."""
+    streams = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return any(getattr(handler, "stream", 0) in streams for handler in logging.root.handlers)
+
+
+@contextlib.contextmanager
+def attempt_log() -> Iterator[AttemptLog]:
+    log, level = AttemptLog(), _logger.level
+    _logger.addHandler(log)
+    _logger.setLevel(level or logging.INFO)
+    try:
+        yield log
+    finally:
+        _logger.removeHandler(log)
+        _logger.setLevel(level)

@@ -1,0 +1,103 @@
+"""The training loop."""
+
+import contextlib
+import time
+
+from onward.config.units import Period
+from onward.data.feed import Batches
+from onward.parallel.layout import Outcome
+from onward.telemetry.names import Name
+from onward.telemetry.spans import Iteration, timed_span
+from onward.train.job import Job
+from onward.train.parts import SINGLE
+from onward.train.progress import Display
+from onward.train.saving import Saver
+from onward.train.validation import validate
+
+
+class Loop:
+    def __init__(self, job: Job, saver: Saver) -> None:
+        self._job, self._saver, self._config = job, saver, job.ctx.config.trainer
+        self._display = Display(job.ctx.iteration, job.ctx.max_iter)
+        every = self._config.validation_iter
+        self._validate_every = None if every is None else Period.parse(every)
+        self._samples, self._busy_sec = 0, 0.0  # Since the last logged iteration.
+
+    def run(self) -> None:
+        job, saver = self._job, self._saver
+        batches = job.feed.training_batches(job.ctx.iteration * job.sizes.micro_batches)
+        with contextlib.closing(batches), self._display:
+            job.hooks.fire("on_attempt_start")
+            # What a stop had cut off counts as this attempt's progress; the validation before training does not.
+            job.stopper.progressed = self._validate_if_owed() and job.ctx.iteration > 0
+            saver.save_if_due()
+            while not job.finished and not job.stopper.before_iteration():
+                self._iterate(batches)
+                self._validate_if_owed()
+                saver.save_if_due()
+            saver.save()
+
+    def _iterate(self, batches: Batches) -> None:
+        job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
+        began, epoch_before = time.perf_counter(), ctx.epoch
+        with Iteration(ctx.iteration + 1):
+            book.begin_iteration()
+            job.hooks.fire("on_iteration_start")
+            count = job.sizes.micro_batches
+            factor = job.layout.accumulate(lambda index: self._forward(batches, index), count, updater.scaler.scale)
+            updater.unscale(factor)
+            job.hooks.fire("on_before_update")
+            book.note(self._rates())
+            book.note({"grad_norm": updater.update(job.layout.gradient_norm)})
+            updater.advance_schedules("iteration")
+            updater.advance_schedules("epoch", times=job.feed.epoch - epoch_before)
+            job.hooks.fire("on_after_update")
+            updater.clear_gradients()
+            ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
+            job.validations.owed = self._validation_is_due(epoch_before)
+            self._busy_sec += time.perf_counter() - began
+            self._log_if_due()
+            job.hooks.fire("on_iteration_end")
+            if book.due:
+                self._log_if_due()
+        job.stopper.note_iteration(time.perf_counter() - began)
+        self._saver.note_iteration(epoch_before)
+
+    def _forward(self, batches: Batches, index: int) -> Outcome:
+        job = self._job
+        with timed_span(Name.DATA_LOADING):
+            batch = next(batches)
+        self._samples += batch.samples
+        outcome = job.step.train(batch, job.ctx.iteration * job.sizes.micro_batches + index)
+        job.logbook.note_outcome(outcome)
+        return outcome
+
+    def _rates(self) -> dict[str, float]:
+        rates = {name: each.param_groups[0].get("lr") for name, each in self._job.ctx.optimizers.items()}
+        return {"lr" if name == SINGLE else f"lr_{name}": float(rate) for name, rate in rates.items() if rate is not None}
+
+    def _validation_is_due(self, epoch_before: int) -> bool:
+        job, every = self._job, self._validate_every
+        periodic = every is not None and every.fires(job.ctx.iteration, epoch_before, job.ctx.epoch)
+        return job.validation_feed is not None and (periodic or job.finished)
+
+    def _log_if_due(self) -> None:
+        job, iteration = self._job, self._job.ctx.iteration
+        row: dict[str, float] = {}
+        if iteration % self._config.logging_iter == 0 or job.logbook.due or job.validations.owed or job.finished:
+            if self._samples:
+                job.logbook.note({"samples_per_sec": self._samples / self._busy_sec})
+                self._samples, self._busy_sec = 0, 0.0
+            row = job.logbook.write(iteration)
+        self._display.iteration(iteration, row)
+
+    def _validate_if_owed(self) -> bool:
+        """Returns whether a validation was completed."""
+        job = self._job
+        scores = validate(job) if job.validations.owed else None
+        if scores is not None:
+            self._display.validation(job.ctx.iteration, scores)
+            self._saver.note_validation()
+        if scores is not None or job.logbook.due:
+            job.logbook.write(job.ctx.iteration)
+        return scores is not None

@@ -1,0 +1,118 @@
+"""Building a job's parts from their lazy calls, with the arguments that the trainer supplies."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.config.lazy import Call, build, check_calls
+from onward.config.nodes import is_lazy, is_mapping
+from onward.config.sections import Config
+from onward.data.loaders import empty
+from onward.errors import ConfigError, OnwardError, one_line
+
+SINGLE = "default"  # The name of an optimizer that the config gives none.
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_EXAMPLES = {
+    "model": "LazyCall(Net)(...)",
+    "optimizer": "LazyCall(torch.optim.AdamW)(lr=1e-3)",
+    "dataloader_train": "LazyCall(DataLoader)(dataset=..., batch_size=32)",
+}
+
+
+def by_name(value: Any) -> dict[str, Any]:
+    """One optimizer or scheduler, or a mapping of them, as a mapping."""
+    if isinstance(value, dict) and "_target_" not in value:
+        return {str(name): each for name, each in value.items() if each is not None}
+    return {} if value is None else {SINGLE: value}
+
+
+def path_of(field: str, name: str) -> str:
+    return field if name == SINGLE else f"{field}.{name}"
+
+
+def check_part(config: Config, field: str) -> None:
+    """Refuse a part that is missing or lacks an argument, before anything is built."""
+    value = getattr(config, field)
+    if value is None and field in _EXAMPLES:
+        raise ConfigError(f"the config has no {field}; set it to {_EXAMPLES[field]}")
+    several = field in ("optimizer", "scheduler")
+    for name, node in by_name(value).items() if several else [(SINGLE, value)]:
+        path = path_of(field, name)
+        if isinstance(node, type | str) or (is_mapping(node) and not is_lazy(node)):
+            raise ConfigError(f"{path} is {node!r}; give a LazyCall (in YAML, a mapping with _target_) or an object")
+        injected: dict[str, Any] = {}
+        if several and is_lazy(node):
+            first = Call(node, path).positional[:1]
+            injected = {path: ["model", "params", "optimizer", "max_iter", *first], f"{path}.params": ["model"]}
+            for index in range(len(node.get("schedulers", ()))):
+                injected[f"{path}.schedulers.{index}"] = ["optimizer", "max_iter"]
+        check_calls(node, path, injected)
+
+
+def build_part(node: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_lazy(node):
+        return node
+    with _blaming_config(path):
+        return build(node, path, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _blaming_config(path: str) -> Iterator[None]:
+    """When torch rejects a value and none of the user's code is involved, a traceback helps nobody."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, OnwardError):
+            raise
+        if "but got num_samples=0" in str(error):
+            raise empty(path) from None
+        if all(frame.filename.startswith(_LIBRARIES) for frame in frames):
+            raise ConfigError(f"cannot build {path}: {one_line(error)}; correct its arguments") from None
+        raise
+
+
+def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
+    if not is_lazy(node):
+        return node
+    call = Call(node, path)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    given: dict[str, Any] = {"model": model} if "model" in call.named and "model" not in node else {}
+    stock = call.target in (torch.optim.Adam, torch.optim.AdamW)
+    if stock and not {"fused", "foreach"} & node.keys() and all(_fusable(each) for each in trainable):
+        given["fused"] = True  # Quicker, and it can skip an update without a host sync.
+    if "params" in node:
+        if is_lazy(inner := node["params"]) and "model" in Call(inner, f"{path}.params").named:
+            given["params"] = build_part(inner, f"{path}.params", model=model)
+    elif "params" in call.named:
+        given["params"] = trainable
+    elif "model" not in given and "_args_" not in node:
+        return build_part({**node, "_partial_": False}, path, trainable, **given)
+    return build_part({**node, "_partial_": False}, path, **given)
+
+
+def _fusable(parameter: nn.Parameter) -> bool:
+    return parameter.is_cuda and parameter.is_floating_point()
+
+
+def build_scheduler(node: Any, path: str, optimizer: Any, max_iter: int | None) -> Any:
+    if not is_lazy(node):
+        return node
+    call = Call(node, path)
+    given: dict[str, Any] = {}
+    if "max_iter" in call.named and "max_iter" not in node:
+        if max_iter is None:
+            raise ConfigError(f"{path} needs the run's length in iterations; set trainer.max_iter")
+        given["max_iter"] = max_iter
+    node = {**node, "_partial_": False}
+    if isinstance(inner := node.get("schedulers"), list | tuple):  # SequentialLR and ChainedScheduler.
+        given["schedulers"] = [build_scheduler(each, f"{path}.schedulers", optimizer, max_iter) for each in inner]
+    if "optimizer" in call.named:
+        return build_part(node, path, optimizer=optimizer, **given)
+    return build_part(node, path, optimizer, **given)

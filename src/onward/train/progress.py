@@ -1,0 +1,85 @@
+"""Showing progress: a bar on a terminal, and plain lines anywhere else and in the log."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+_REDRAW_SEC = 0.2
+_LINE_SEC = 2.0
+_SHOWN = ("loss", "val_loss")
+
+
+def format_values(values: dict[str, float]) -> str:
+    return "  ".join(f"{key} {value:.5g}" if abs(value) < 1e5 else f"{key} {value:.0f}" for key, value in values.items())
+
+
+class Display:
+    def __init__(self, iteration: int, max_iter: int | None) -> None:
+        self._max_iter = max_iter
+        self._began: tuple[int, float] | None = None  # After the first iteration, which is slow.
+        self._drawn = self._printed = float("-inf")
+        self._shown: dict[str, float] = {}
+        self._bar = _make_bar() if sys.stderr is not None and sys.stderr.isatty() else None
+        if self._bar is not None:
+            self._task = self._bar.add_task("", total=max_iter, completed=iteration, pace="")
+
+    def __enter__(self) -> Self:
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def _pace(self, iteration: int, now: float) -> str:
+        if self._began is None or iteration <= self._began[0]:
+            return ""
+        rate = (iteration - self._began[0]) / (now - self._began[1])
+        pace = f"{rate:.1f} it/s" if rate >= 1 else f"{1 / rate:.1f} s/it"
+        if self._max_iter is None:
+            return pace
+        return f"{pace}, {timedelta(seconds=round(min((self._max_iter - iteration) / rate, 1e9)))} left"
+
+    def iteration(self, iteration: int, row: dict[str, float]) -> None:
+        """`row` is empty unless the iteration was logged."""
+        now = time.perf_counter()
+        self._began = self._began or (iteration, now)
+        if row:
+            self._shown.update({key: row[key] for key in _SHOWN if key in row})
+            if now - self._printed >= _LINE_SEC or iteration == self._max_iter:
+                self._printed = now
+                values = format_values({key: value for key, value in row.items() if key != "samples_per_sec"})
+                line = f"iteration {iteration}/{self._max_iter or '?'}  {values}  {self._pace(iteration, now)}"
+                logger.info("%s", line.rstrip(), extra={"log_only": self._bar is not None})
+        if self._bar is not None and now - self._drawn >= _REDRAW_SEC:
+            self._drawn = now
+            pace, values = self._pace(iteration, now), format_values(self._shown)
+            self._bar.update(self._task, completed=iteration, description=values, pace=pace, refresh=True)
+
+    def validation(self, iteration: int, scores: dict[str, float]) -> None:
+        self._shown.update({key: scores[key] for key in _SHOWN if key in scores})
+        logger.info("validation at iteration %d  %s", iteration, format_values(scores))
+
+
+def _make_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    return Progress(
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[pace]}", markup=False),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True, soft_wrap=True),
+        auto_refresh=False,  # A drawing thread might hold a lock just when a loader's worker is forked.
+        redirect_stdout=sys.stdout.isatty(),
+        transient=True,
+    )

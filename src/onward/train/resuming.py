@@ -1,0 +1,83 @@
+"""Taking a job to where its run stands, or refusing to."""
+
+import logging
+import re
+
+import torch
+import yaml
+
+from onward.checkpoint.format import read_state
+from onward.checkpoint.store import Store
+from onward.config.describe import differences
+from onward.errors import RefusedError
+from onward.runs.attempts import Attempt
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Claim
+from onward.telemetry.names import Name
+from onward.telemetry.spans import timed_span
+from onward.train.job import Job
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.yaml"
+
+_DECISIVE = re.compile(r"(model|optimizer|dataloader_train|trainer\.seed)(\..*)?")
+_HARMLESS = re.compile(
+    r"dataloader_train\.(num_workers|pin_memory|prefetch_factor|persistent_workers|timeout|multiprocessing_context)"
+)
+
+
+def find_checkpoint(claim: Claim, store: Store, must: bool) -> Checkpoint | None:
+    """The newest good one. None only for a run that has never saved."""
+    if not store.is_empty:
+        with timed_span(Name.CHECKPOINT_LOAD):
+            return store.newest_good()
+    if any(attempt.record.get("has_saved") for attempt in claim.earlier):
+        raise RefusedError(
+            f"{claim.run.checkpoints_path} holds no checkpoint, though this run has saved before; "
+            "restore it, or start anew with another job.name"
+        )
+    if must:
+        raise RefusedError(
+            f"job.resume=must, but {claim.run.path} has no checkpoint; check the run's name, or use job.resume=auto"
+        )
+    return None
+
+
+def last_trained(claim: Claim) -> Attempt | None:
+    """The newest earlier attempt that got as far as its loop."""
+    return next((each for each in reversed(claim.earlier) if "start_iteration" in each.record), None)
+
+
+def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
+    with timed_span(Name.CHECKPOINT_LOAD):
+        job.restore(read_state(checkpoint, job.ctx.device, job.layout.rank), checkpoint.metrics)
+    if job.finished and job.validations.last_iteration != job.ctx.iteration:
+        job.validations.owed = True
+    if previous is None:
+        return
+    changes = _changes(previous, config_text)
+    decisive = [key for key in changes if _DECISIVE.fullmatch(key) and not _HARMLESS.fullmatch(key)]
+    if job.finished and decisive:
+        raise RefusedError(
+            f"{job.ctx.run_dir} has reached its length, so the change of {decisive[0]} ({changes[decisive[0]]}) "
+            "would train nothing; start a new run with another job.name, or raise trainer.max_iter"
+        )
+    for key, change in changes.items():
+        logger.info("changed since the last attempt: %s: %s", key, change)
+    threads = previous.record.get("threads")
+    if job.ctx.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
+        logger.warning(
+            "the last attempt computed on %d threads and this one does on %d, which can change the last bits; "
+            "to keep them, set OMP_NUM_THREADS=%d",
+            *(threads, torch.get_num_threads(), threads),
+        )
+
+
+def _changes(previous: Attempt, config_text: str) -> dict[str, str]:
+    try:
+        before = yaml.safe_load((previous.path / CONFIG_FILE).read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        logger.warning("cannot read the config of attempt %d, so changes to it are not shown", previous.number)
+        return {}
+    return differences(before, yaml.safe_load(config_text))

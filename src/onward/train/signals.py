@@ -1,0 +1,50 @@
+"""Stop signals. Their handlers only set a flag. The command installs them before it imports torch."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+_NUMBERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: str | None = None
+        self._owner = os.getpid()
+        self._interrupted = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        if os.getpid() != self._owner:  # A process that the user's code forked must stay killable.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+            with contextlib.suppress(OSError):  # Not print: the interrupted code may hold its lock.
+                os.write(2, b"\nstopping after this iteration; Ctrl-C again leaves at once, without saving\n")
+        self.received = self.received or signal.Signals(number).name
+
+    def install(self) -> None:
+        for number in _NUMBERS:
+            signal.signal(number, self)
+
+
+@contextlib.contextmanager
+def catching_stop_signals() -> Iterator[StopSignals]:
+    """Shares the handler that is installed already, if one is. Only the main thread can install one."""
+    before = {number: signal.getsignal(number) for number in _NUMBERS}
+    if isinstance(installed := before[signal.SIGTERM], StopSignals):
+        yield installed
+    elif threading.current_thread() is not threading.main_thread():
+        yield StopSignals()
+    else:
+        signals = StopSignals()
+        signals.install()
+        try:
+            yield signals
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,72 @@
+"""When an attempt stops: on a signal, on request, or early enough to save within its time limit."""
+
+import logging
+from datetime import timedelta
+
+from onward.config.units import format_duration, parse_duration
+from onward.parallel.layout import Layout
+from onward.runs.attempts import EndReason
+from onward.telemetry.recorder import clock
+from onward.train.signals import StopSignals
+
+logger = logging.getLogger(__name__)
+
+_FORGET = 0.9  # How much of a slow iteration is remembered after each quicker one.
+
+
+class Stopper:
+    def __init__(
+        self, limit: timedelta | str | None, started: int, exit_sec: float, signals: StopSignals, layout: Layout
+    ) -> None:
+        """`started` is on the telemetry's clock. `exit_sec` is what leaving takes after the save."""
+        self.reason: EndReason | None = None
+        self.requested = False
+        self.progressed = False  # Until then, the time limit does not count.
+        self.save_sec = 0.0
+        self.iteration_sec: float | None = None
+        self._limit = None if limit is None else parse_duration(limit)
+        self._started, self._exit_sec = started, exit_sec
+        self._signals, self._layout = signals, layout
+        self._first_sec: float | None = None
+
+    @property
+    def detail(self) -> str | None:
+        if self.reason == "time_limit" and self._limit:
+            return format_duration(self._limit)
+        return self._signals.received if self.reason == "signal" else None
+
+    def note_iteration(self, seconds: float) -> None:
+        self.progressed = True
+        if self._first_sec is None:  # It is slow with one-off costs, so as an estimate it is a last resort.
+            self._first_sec = seconds
+        else:
+            self.iteration_sec = max(seconds, _FORGET * (self.iteration_sec or 0))
+
+    def before_iteration(self) -> bool:
+        """Whether to stop now."""
+        return self._decide(self.iteration_sec or self._first_sec or 0, self.requested)
+
+    def during_validation(self, batch_sec: float) -> bool:
+        """A request waits for the validation, as it comes after it in an iteration."""
+        return self._decide(batch_sec, requested=False)
+
+    def _decide(self, next_sec: float, requested: bool) -> bool:
+        late = self.progressed and self._seconds_left() < next_sec + 2 * self.save_sec + self._exit_sec
+        signalled, requested, late = self._layout.agree(self._signals.received is not None, requested, late)
+        if self.reason is None:
+            self.reason = "signal" if signalled else "requested" if requested else "time_limit" if late else None
+        return self.reason is not None
+
+    def _seconds_left(self) -> float:
+        if self._limit is None:
+            return float("inf")
+        return self._limit.total_seconds() - (clock() - self._started) / 1e9
+
+    def warn_of_overrun(self) -> None:
+        if self._limit and (over := -self._seconds_left()) > 0:
+            logger.warning(
+                "this attempt overran trainer.max_time_per_run=%s by %.1f s, because each attempt starts up, "
+                "makes some progress and saves; give it more time",
+                format_duration(self._limit),
+                over,
+            )

@@ -1,0 +1,111 @@
+"""The `Trainer`: what a user calls, and what a subclass overrides."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+
+from onward.config.files import as_config
+from onward.config.lazy import check_calls, locate
+from onward.config.sections import Config, resolve
+from onward.data.batches import to_device
+from onward.errors import ConfigError
+from onward.train import parts
+from onward.train.attempt import Launch, run_attempt
+
+_BUILDERS = {
+    "model": "build_model",
+    "optimizer": "build_optimizer",
+    "scheduler": "build_scheduler",
+    "dataloader_train": "build_train_loader",
+    "dataloader_val": "build_val_loader",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Literal["finished", "stopped"]
+    iteration: int
+    run_dir: Path
+    metrics: dict[str, float]  # The latest value of each key.
+
+
+class Trainer:
+    """Checks a config and keeps a frozen copy of it. Subclasses override the classmethods, never the loop."""
+
+    _launch: Launch | None = None
+
+    def __new__(cls, config: Config, *args: Any, **kwargs: Any) -> Self:
+        wanted = locate(resolve(as_config(config)).trainer.type, "trainer.type") or cls
+        if not (isinstance(wanted, type) and issubclass(wanted, Trainer)):
+            raise ConfigError(f"trainer.type is {wanted!r}; it must be a subclass of onward.Trainer")
+        if not issubclass(wanted, cls) and not issubclass(cls, wanted):
+            raise ConfigError(f"trainer.type is {wanted.__name__}, not {cls.__name__}; call onward.Trainer(config)")
+        return object.__new__(wanted if issubclass(wanted, cls) else cls)
+
+    def __init__(self, config: Config) -> None:
+        self.config = resolve(as_config(config))
+        self.config.validate()
+        self.config.freeze()
+        for field, builder in _BUILDERS.items():
+            # A builder of the user's own may need nothing from the config, or add arguments to it.
+            if getattr(getattr(self, builder), "__func__", None) is getattr(Trainer, builder).__func__:
+                parts.check_part(self.config, field)
+        check_calls(self.config.frozen_models, "frozen_models", {})
+        check_calls(self.config.trainer.callbacks, "trainer.callbacks", {})
+
+    def train(self) -> Result:
+        """Start the run or go on with it, until it is finished or stopped."""
+        launch, self._launch = self._launch or Launch(), None
+        job, reason = run_attempt(self, launch)
+        status: Literal["finished", "stopped"] = "finished" if reason == "finished" else "stopped"
+        return Result(status, job.ctx.iteration, job.ctx.run_dir, job.ctx.metrics)
+
+    @classmethod
+    def build_model(cls, config: Config) -> nn.Module:
+        model: nn.Module = parts.build_part(config.model, "model")
+        return model
+
+    @classmethod
+    def build_graph(cls, config: Config, model: nn.Module) -> nn.Module:
+        """The module that the step is given. The weights that are saved are `model`'s."""
+        return model
+
+    @classmethod
+    def build_optimizer(cls, config: Config, model: nn.Module) -> Any:
+        """An optimizer, or a mapping of names to optimizers."""
+        built = {
+            name: parts.build_optimizer(node, parts.path_of("optimizer", name), model)
+            for name, node in parts.by_name(config.optimizer).items()
+        }
+        return built[parts.SINGLE] if list(built) == [parts.SINGLE] else built
+
+    @classmethod
+    def build_scheduler(cls, config: Config, optimizer: Any) -> Any:
+        """None, a scheduler, or a mapping of them. `optimizer` is what `build_optimizer` returned."""
+        optimizers, nodes = parts.by_name(optimizer), parts.by_name(config.scheduler)
+        if list(nodes) == [parts.SINGLE] and isinstance(config.scheduler, dict):
+            nodes = dict.fromkeys(optimizers, nodes[parts.SINGLE])  # One lazy schedule serves all optimizers.
+        built = {}
+        for name, node in nodes.items():
+            if name not in optimizers and isinstance(node, dict):
+                raise ConfigError(f"scheduler.{name} has no optimizer; name it one of {', '.join(optimizers)}")
+            path = parts.path_of("scheduler", name)
+            built[name] = parts.build_scheduler(node, path, optimizers.get(name), config.trainer.max_iter)
+        return built[parts.SINGLE] if list(built) == [parts.SINGLE] else built or None
+
+    @classmethod
+    def build_train_loader(cls, config: Config) -> Any:
+        return parts.build_part(config.dataloader_train, "dataloader_train")
+
+    @classmethod
+    def build_val_loader(cls, config: Config) -> Any:
+        """A loader, or None."""
+        return parts.build_part(config.dataloader_val, "dataloader_val")
+
+    @classmethod
+    def get_batch(cls, batch: Any, device: torch.device) -> Any:
+        """What the step is given for a micro-batch from the loader."""
+        return batch if device.type == "cpu" else to_device(batch, device)
