@@ -58,9 +58,7 @@ class Snapshot:
         return files
 
 
-def read_state(
-    checkpoint: Checkpoint, device: torch.device, rank: int = 0, only: str | None = None
-) -> dict[str, Any]:
+def read_state(checkpoint: Checkpoint, device: torch.device, rank: int = 0, only: str | None = None) -> dict[str, Any]:
     """The shared parts and one rank's, or `only` one part, of a checkpoint that has been verified."""
     folder = checkpoint.path
     try:

@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from onward.checkpoint.tree import dtype_named
@@ -32,7 +35,7 @@ _BLOCK_BYTES = 1 << 20  # Small enough to be still in the cache when it is writt
 def write_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the index, and each file's size and checksum."""
     writer = _Writer(folder)
-    _call(dcp.save, tensors, storage_writer=writer)
+    _call(save, tensors, storage_writer=writer)
     return writer.index, writer.files
 
 
@@ -43,7 +46,7 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 def read_tensors(folder: Path, index: dict[str, Any], targets: dict[str, torch.Tensor]) -> None:
     """Fill the targets in place."""
-    _call(dcp.load, targets, storage_reader=_Reader(folder, index))
+    _call(load, targets, storage_reader=_Reader(folder, index))
 
 
 def _call(operation: Callable[..., Any], tensors: dict[str, torch.Tensor], **storage: Any) -> None:
@@ -51,7 +54,7 @@ def _call(operation: Callable[..., Any], tensors: dict[str, torch.Tensor], **sto
         warnings.filterwarnings("ignore", "torch.distributed is")
         try:
             operation(tensors, no_dist=True, **storage)
-        except dcp.CheckpointException as error:  # It is no Exception, and hides the cause.
+        except CheckpointException as error:  # It is no Exception, and hides the cause.
             raise next(iter(error.failures.values()))[0] from None
 
 
@@ -82,7 +85,7 @@ class _Passive:
         return False
 
 
-class _Writer(_Passive, dcp.StorageWriter):
+class _Writer(_Passive, StorageWriter):
     def __init__(self, folder: Path) -> None:
         self.index: dict[str, Any] = {}
         self.files: dict[str, Any] = {}
@@ -91,7 +94,7 @@ class _Writer(_Passive, dcp.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._name = f"tensors-{kwargs.get('rank', 0)}.bin"
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> "Future[list[WriteResult]]":
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> "Future[list[WriteResult]]":
         results = []
         summary: dict[str, Any] = {}
         checksum = new_checksum()
@@ -119,7 +122,7 @@ class _Writer(_Passive, dcp.StorageWriter):
             entry["chunks"].append({"offsets": chunk.offsets, "sizes": chunk.sizes, "file": name, "at": position})
 
 
-class _Reader(_Passive, dcp.StorageReader):
+class _Reader(_Passive, StorageReader):
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self._folder, self._index = folder, index
 
@@ -138,7 +141,7 @@ class _Reader(_Passive, dcp.StorageReader):
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> "Future[None]":
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> "Future[None]":
         for item in plan.items:
             entry = self._index[item.storage_index.fqn]
             offsets = list(item.storage_index.offset or ())

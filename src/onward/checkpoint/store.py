@@ -11,16 +11,7 @@ from typing import Any
 from onward.checkpoint.format import Snapshot
 from onward.config.sections import CheckpointConfig
 from onward.errors import OnwardError, RefusedError
-from onward.runs.checkpoints import (
-    DAMAGED,
-    DELETING,
-    MANIFEST,
-    PARTIAL,
-    Checkpoint,
-    list_checkpoints,
-    ranked,
-    seal,
-)
+from onward.runs.checkpoints import DAMAGED, DELETING, MANIFEST, PARTIAL, Checkpoint, list_checkpoints, ranked, seal
 from onward.runs.directory import FORMAT
 from onward.runs.files import sync_directory, write_durably
 

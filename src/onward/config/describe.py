@@ -28,10 +28,7 @@ def describe(value: Any, path: str = "") -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if is_mapping(value):
-        return {
-            key if type(key) is int else str(key): describe(child, join(path, key))
-            for key, child in value.items()
-        }
+        return {key if type(key) is int else str(key): describe(child, join(path, key)) for key, child in value.items()}
     if is_sequence(value):
         return [describe(child, join(path, index)) for index, child in enumerate(value)]
     if isinstance(value, functools.partial):

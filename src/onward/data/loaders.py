@@ -1,7 +1,7 @@
 """Reading the user's loader, to see how Onward is to drive it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import (
     BatchSampler,
@@ -54,8 +54,9 @@ def _order_of(loader: DataLoader[Any], seed: int, name: str) -> tuple[Order, int
     batch_size = loader.batch_size
     if batch_size is None and loader.batch_sampler is not None:
         sampler = loader.batch_sampler
-        if type(sampler) is BatchSampler and type(sampler.sampler) is DistributedSampler:
-            sampler, batch_size = sampler.sampler, sampler.batch_size
+        inner: Any = getattr(sampler, "sampler", None)
+        if type(sampler) is BatchSampler and type(inner) is DistributedSampler:
+            sampler, batch_size = inner, sampler.batch_size
     length = length_of(loader.dataset)
     if length is not None and (shuffle := _shuffles(sampler, length)) is not None:
         return OwnOrder(length, shuffle, seed), batch_size
@@ -93,7 +94,7 @@ class _Opaque(IterableDataset[Any]):
                 setattr(self, method, getattr(source, method))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._source)
+        return cast(Iterator[Any], iter(self._source))
 
     def __len__(self) -> int:
         return len(self._source)

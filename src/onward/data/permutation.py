@@ -3,6 +3,8 @@
 Stored runs depend on these formulas, so they use no library's generator, which might change.
 """
 
+from typing import cast
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,15 +20,13 @@ def permuted(seed: int, epoch: int, length: int, start: int, stop: int) -> list[
     """Positions `start` to `stop` of the epoch's permutation of `range(length)`."""
     if length <= _SORT_UP_TO:
         keys = _hash(np.arange(length, dtype=np.uint64), derive_key(seed, epoch))
-        indices: list[int] = np.argsort(keys, kind="stable")[start:stop].tolist()
-        return indices
+        return cast(list[int], np.argsort(keys, kind="stable")[start:stop].tolist())
     half_bits = ((length - 1).bit_length() + 1) // 2
     round_keys = [derive_key(seed, epoch, 0, each) for each in range(_ROUNDS)]
     values = _encipher(np.arange(start, stop, dtype=np.uint64), half_bits, round_keys)
     while (outside := values >= length).any():  # Going on round its cycle brings each value back in range.
         values[outside] = _encipher(values[outside], half_bits, round_keys)
-    indices = values.tolist()
-    return indices
+    return cast(list[int], values.tolist())
 
 
 def block_size(length: int) -> int:
@@ -48,4 +48,4 @@ def _encipher(values: _Words, half_bits: int, round_keys: list[int]) -> _Words:
     left, right = values >> shift, values & mask
     for key in round_keys:
         left, right = right, left ^ (_hash(right, key) & mask)
-    return left << shift | right
+    return cast(_Words, left << shift | right)

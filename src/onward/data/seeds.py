@@ -43,9 +43,7 @@ def derive_seed(seed: int, purpose: Purpose, number: int, scope: int = 0) -> int
     return _mix((slot ^ derive_key(seed, scope, slot >> 32)) & _MASK)
 
 
-def plant(
-    seed: int, purpose: Purpose, number: int, scope: int = 0, device: torch.device | None = None
-) -> None:
+def plant(seed: int, purpose: Purpose, number: int, scope: int = 0, device: torch.device | None = None) -> None:
     value = derive_seed(seed, purpose, number, scope)
     random.seed(value)
     np.random.seed(_mix(value ^ 0x9E3779B9))  # From one seed, NumPy and torch would draw the same bits.

@@ -84,7 +84,7 @@ def _shut_down(source: Any) -> None:
             process.kill()
 
     if source._worker_pids_set:  # Or torch takes the kill for a crash.
-        torch._C._remove_worker_pids(id(source))  # type: ignore[attr-defined]
+        torch._C._remove_worker_pids(id(source))
         source._worker_pids_set = False
     timer = threading.Timer(_PATIENCE_SEC, kill)
     timer.start()

@@ -58,7 +58,9 @@ class Stepper:
 
     def _settings(self) -> _Settings:
         groups = self.optimizer.param_groups
-        return copy.deepcopy([{key: each[key] for key in each if key not in ("params", "param_names")} for each in groups])
+        return copy.deepcopy(
+            [{key: each[key] for key in each if key not in ("params", "param_names")} for each in groups]
+        )
 
     def _scheduler_state(self) -> dict[str, Any]:
         state = self.scheduler.state_dict()
@@ -107,8 +109,8 @@ class Stepper:
         """`steps` is how often a scheduler that the run did not have until now would have stepped."""
         if saved["type"] != type(self.optimizer).__name__:
             raise RefusedError(
-                f"the optimizer {self.name!r} was {saved['type']} and is now {type(self.optimizer).__name__}, so its saved "
-                "state does not fit; change it back, or start a new run with another job.name"
+                f"the optimizer {self.name!r} was {saved['type']} and is now {type(self.optimizer).__name__}, "
+                "so its saved state does not fit; change it back, or start a new run with another job.name"
             )
         count = len(saved["built"])
         regrouped = len(self._built) != count or self._names()[:count] != saved["groups"][:count]
@@ -174,4 +176,4 @@ def _same(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(_same, one, other))
     if hasattr(one, "tolist") and hasattr(other, "tolist"):
         return _same(one.tolist(), other.tolist())
-    return bool(one == other or (one != one and other != other))  # noqa: PLR0124
+    return bool(one == other or (one != one and other != other))

@@ -21,9 +21,7 @@ class Layout:
     rank = 0
     data_parallel_size = 1
 
-    def accumulate(
-        self, forward: Callable[[int], Outcome], count: int, scale: Callable[[Tensor], Tensor]
-    ) -> Scalar:
+    def accumulate(self, forward: Callable[[int], Outcome], count: int, scale: Callable[[Tensor], Tensor]) -> Scalar:
         """Run forward and backward over an iteration's micro-batches.
 
         Returns the factor that turns the gradients into those of the weighted mean loss. The sum of

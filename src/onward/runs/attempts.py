@@ -79,8 +79,6 @@ class Attempt:
 def _git(directory: Path, *arguments: str) -> bytes | None:
     command = ["git", "--no-optional-locks", "-C", str(directory), *arguments]
     try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True
-        ).stdout
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None

@@ -86,10 +86,7 @@ class Checkpoint:
 def _lists_files(manifest: dict[str, Any]) -> bool:
     files = manifest.get("files")
     return isinstance(files, dict) and all(
-        Path(name).name == name
-        and isinstance(file, dict)
-        and isinstance(file.get("size"), int)
-        and "checksum" in file
+        Path(name).name == name and isinstance(file, dict) and isinstance(file.get("size"), int) and "checksum" in file
         for name, file in files.items()
     )
 

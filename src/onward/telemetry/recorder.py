@@ -100,10 +100,7 @@ class JournalRecorder(Recorder):
                 frames.append(self._encoder.spans(track.number, spans))
                 frames.append(self._encoder.iterations(track.number, iterations))
             flat = [
-                value
-                for span, thread in still_open
-                if span._end is None
-                for value in (span.name, span._start, thread)
+                value for span, thread in still_open if span._end is None for value in (span.name, span._start, thread)
             ]
             frames.append(self._encoder.alive(clock(), flat))
             try:

@@ -33,7 +33,10 @@ def configured_torch(device: torch.device, deterministic: bool) -> Iterator[None
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
             torch.use_deterministic_algorithms(True)  # With warn_only, attention stays nondeterministic.
-            for module, name in ((torch.backends.cudnn, "benchmark"), (torch.utils.deterministic, "fill_uninitialized_memory")):
+            for module, name in (
+                (torch.backends.cudnn, "benchmark"),
+                (torch.utils.deterministic, "fill_uninitialized_memory"),
+            ):
                 stack.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, False)
             if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:

@@ -45,7 +45,9 @@ class Validations:
 
 
 class Job:
-    def __init__(self, trainer: "Trainer", run_dir: Path, device: torch.device, layout: Layout, stopper: Stopper) -> None:
+    def __init__(
+        self, trainer: "Trainer", run_dir: Path, device: torch.device, layout: Layout, stopper: Stopper
+    ) -> None:
         config = trainer.config
         seed = config.trainer.seed
         self.layout, self.stopper, self.logbook = layout, stopper, Logbook(layout)
@@ -57,7 +59,9 @@ class Job:
             seed_plainly(seed)
             self._model = _module(trainer.build_model(config), "model").to(device).train()
             plant(seed, Purpose.BUILD, 1, device=device)
-            frozen = {name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None}
+            frozen = {
+                name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None
+            }
             graph = trainer.build_graph(config, self._model)
         with timed_span(Name.OPTIMIZER_INIT):
             steppers = _build_steppers(trainer, config, self._model, self.validation_feed is not None)
@@ -78,7 +82,9 @@ class Job:
         )
         self.step = Step(self.ctx, trainer.get_batch)
         callbacks = {str(name): node for name, node in config.trainer.callbacks.items() if node is not None}
-        self.hooks = Hooks({name: build_part(node, f"trainer.callbacks.{name}") for name, node in callbacks.items()}, self.ctx)
+        self.hooks = Hooks(
+            {name: build_part(node, f"trainer.callbacks.{name}") for name, node in callbacks.items()}, self.ctx
+        )
         self.validations = Validations(owed=not config.trainer.skip_first_validation)
 
     @property
@@ -187,7 +193,9 @@ def _build_steppers(trainer: "Trainer", config: Config, model: nn.Module, valida
     nodes = by_name(config.scheduler)
     for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():
         path = path_of("scheduler", name)
-        stepper = next((each for each in steppers.values() if each.optimizer is getattr(scheduler, "optimizer", None)), None)
+        stepper = next(
+            (each for each in steppers.values() if each.optimizer is getattr(scheduler, "optimizer", None)), None
+        )
         if stepper is None or stepper.scheduler is not None:
             raise ConfigError(f"{path} must be the one scheduler of one of the run's optimizers; make it a LazyCall")
         interval = "iteration" if isinstance(scheduler, WarmupSchedule) else config.trainer.scheduler_interval
@@ -198,5 +206,7 @@ def _build_steppers(trainer: "Trainer", config: Config, model: nn.Module, valida
             )
         stepper.attach(scheduler, interval, describe(nodes.get(name, nodes.get(SINGLE)), path))
         if (interval == "validation" and not validates) or (stepper.watches_metric and interval != "validation"):
-            raise ConfigError(f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation")
+            raise ConfigError(
+                f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation"
+            )
     return list(steppers.values())

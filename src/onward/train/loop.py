@@ -74,7 +74,9 @@ class Loop:
 
     def _rates(self) -> dict[str, float]:
         rates = {name: each.param_groups[0].get("lr") for name, each in self._job.ctx.optimizers.items()}
-        return {"lr" if name == SINGLE else f"lr_{name}": float(rate) for name, rate in rates.items() if rate is not None}
+        return {
+            "lr" if name == SINGLE else f"lr_{name}": float(rate) for name, rate in rates.items() if rate is not None
+        }
 
     def _validation_is_due(self, epoch_before: int) -> bool:
         job, every = self._job, self._validate_every

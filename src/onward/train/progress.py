@@ -17,7 +17,9 @@ _SHOWN = ("loss", "val_loss")
 
 
 def format_values(values: dict[str, float]) -> str:
-    return "  ".join(f"{key} {value:.5g}" if abs(value) < 1e5 else f"{key} {value:.0f}" for key, value in values.items())
+    return "  ".join(
+        f"{key} {value:.5g}" if abs(value) < 1e5 else f"{key} {value:.0f}" for key, value in values.items()
+    )
 
 
 class Display:

@@ -44,7 +44,9 @@ class Saver:
             self._wanted |= self._job.ctx.iteration > 0 and self._store.would_rank(measured[self._monitor])
         elif self._warn_of_monitor and self._job.ctx.iteration > 0:
             self._warn_of_monitor = False
-            logger.warning("checkpoint.monitor=%s is not among the run's values: %s", self._monitor, ", ".join(measured))
+            logger.warning(
+                "checkpoint.monitor=%s is not among the run's values: %s", self._monitor, ", ".join(measured)
+            )
 
     def save_if_due(self) -> None:
         overdue = time.perf_counter() - self._last_save >= self._interval_sec

@@ -1,0 +1,53 @@
+"""The `onward` command. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import onward
+from onward.cli import checkpoints, export, metrics, report, run
+from onward.errors import OnwardError, RefusedError
+from onward.report.wording import printable
+
+app = typer.Typer(
+    help="Train PyTorch models on machines that time out, get preempted and crash.",
+    epilog="Exit codes: 0 finished; 75 stopped and saved, run again; 2 refused before training; 1 failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, report.report, metrics.metrics, checkpoints.checkpoints, export.export):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(onward.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    try:
+        try:
+            app(prog_name="onward")
+        finally:
+            sys.stdout.flush()
+    except OnwardError as error:
+        print(f"onward: {printable(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, RefusedError) else 1)
+    except BrokenPipeError:  # As from `onward metrics RUN | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

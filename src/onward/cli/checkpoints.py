@@ -1,0 +1,66 @@
+"""`onward checkpoints`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onward.cli.shared import JsonOption, RunArgument, to_json
+from onward.report.wording import moment, size
+
+if TYPE_CHECKING:
+    from onward.runs.checkpoints import Checkpoint
+
+
+def checkpoints(
+    run: RunArgument,
+    verify: Annotated[bool, typer.Option("--verify", help="Read every byte; exit 1 if any is wrong.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List a run's checkpoints, oldest first."""
+    from onward.runs.checkpoints import best_of, list_checkpoints
+    from onward.runs.directory import Run
+
+    found = list_checkpoints(Run(run).checkpoints_path)
+    best = best_of(found)
+    entries = [_entry(each, each == best, verify) for each in found]
+    entries = [entry for entry, each in zip(entries, found, strict=True) if each.path.exists()]  # Not pruned since.
+    if as_json:
+        print(to_json(entries, indent=2))
+    elif entries:
+        _print_table(entries, next((each.manifest["monitor"] for each in reversed(found) if each.manifest), ""), verify)
+    else:
+        print("the run has no checkpoint", file=sys.stderr)
+    if verify and any(entry["damage"] for entry in entries):
+        raise typer.Exit(1)
+
+
+def _entry(checkpoint: "Checkpoint", best: bool, verify: bool) -> dict[str, Any]:
+    try:
+        damage = checkpoint.damage() if verify or not checkpoint.manifest else None
+    except OSError as error:
+        damage = f"cannot be read: {error.strerror}"
+    return {
+        "iteration": checkpoint.iteration,
+        "path": str(checkpoint.path.absolute()),
+        "best": best,
+        "permanent": checkpoint.manifest.get("permanent", False),
+        "size_bytes": checkpoint.size_bytes,
+        "saved_at": checkpoint.manifest.get("saved_at"),
+        "metrics": checkpoint.metrics,
+        "damage": damage,
+    }
+
+
+def _print_table(entries: list[dict[str, Any]], monitor: str, verified: bool) -> None:
+    from onward.report.terminal import make_console, make_table
+
+    def row(entry: dict[str, Any]) -> list[Any]:
+        notes = [note for note in ("best", "permanent") if entry[note]]
+        notes += [f"DAMAGED: {entry['damage']}"] if entry["damage"] else ["verified"] * verified
+        score = f"{entry['metrics'][monitor]:.5g}" if monitor in entry["metrics"] else ""
+        saved = moment(entry["saved_at"]) if entry["saved_at"] else ""
+        name = entry["path"].rpartition("/")[2]
+        return [entry["iteration"], name, saved, size(entry["size_bytes"]), score, ", ".join(notes)]
+
+    make_console().print(make_table((">iteration", "name", "saved", ">size", f">{monitor}", ""), map(row, entries)))

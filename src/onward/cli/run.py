@@ -1,0 +1,101 @@
+"""`onward run`"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onward.errors import OnwardError
+from onward.telemetry.recorder import clock
+from onward.train.signals import StopSignals
+
+if TYPE_CHECKING:
+    from onward.config.sections import Config
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL
+EXIT_INTERRUPTED = 130
+
+_EXIT_SEC = 0.7  # What Python takes to unload torch.
+
+
+def run(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A .py or .yaml file, or a recipe: gpt.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="a.b=v sets, +a.b=v adds, ~a.b deletes.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the resolved config.")] = False,
+) -> None:
+    """Start a run, or go on with it."""
+    started = clock() - _age_of_process()
+    if not dry_run:
+        StopSignals().install()
+    try:
+        finished = _run(config, overrides or [], dry_run, started)
+    except KeyboardInterrupt:
+        print("onward: left without saving; the same command goes on from the last checkpoint", file=sys.stderr)
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    except OnwardError:
+        raise
+    except Exception:  # Printed here, since the command-line library takes some errors for its own.
+        traceback.print_exc()
+        raise typer.Exit(1) from None
+    finally:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # A late one must not change the exit code.
+            signal.signal(number, signal.SIG_IGN)
+    raise typer.Exit(0 if finished else EXIT_STOPPED)
+
+
+def _run(name: str, overrides: list[str], dry_run: bool, started: int) -> bool:
+    from onward.config.describe import describe
+    from onward.config.yaml_text import dump_yaml
+
+    with contextlib.redirect_stdout(sys.stderr) if dry_run else contextlib.nullcontext():
+        config, code_dir = _load(name, overrides)
+
+    from onward.train.attempt import Launch
+    from onward.train.trainer import Trainer
+
+    trainer = Trainer(config)
+    if dry_run:
+        print(dump_yaml(describe(trainer.config._tree())), end="")
+        return True
+    trainer._launch = Launch(started, _EXIT_SEC, code_dir)
+    return trainer.train().status == "finished"
+
+
+def _load(name: str, overrides: list[str]) -> tuple["Config", Path]:
+    """The config, and the directory whose git commit describes the code."""
+    from onward import recipes
+    from onward.config.files import finish, load_config
+
+    path = Path(name).expanduser()
+    if not path.suffix and not path.is_file():
+        return finish(recipes.make_config(name), name, overrides), Path.cwd()
+    if "" not in sys.path:  # As under `python -m`, a config can import the project that it is run from.
+        sys.path.append(str(Path.cwd()))
+    if path.suffix.lower() == ".py" and path.is_file():
+        from onward.data.seeds import seed_plainly
+
+        seed_plainly(_seed_in(overrides))  # The file may build ready-made objects.
+    return load_config(path, overrides), path.absolute().parent
+
+
+def _seed_in(overrides: list[str]) -> int:
+    seeds = [each.partition("=")[2] for each in overrides if each.startswith("trainer.seed=")]
+    return int(seeds[-1]) if seeds and seeds[-1].isdecimal() and len(seeds[-1]) < 100 else 0
+
+
+def _age_of_process() -> int:
+    """In nanoseconds. Where the system does not say, the interpreter's own start is left out."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError, AttributeError, IndexError):
+        return 0
+    return max(0, int(age * 1e9))

@@ -1,0 +1,1 @@
+"""Reading a run: what it kept, and where its time went."""

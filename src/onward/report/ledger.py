@@ -1,0 +1,111 @@
+"""The ledger: each nanosecond of a run goes to exactly one entry."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+
+from onward.report.timeline import Life, Timeline
+from onward.telemetry.names import Name
+
+ENTRIES = (
+    "productive",
+    "data_wait",
+    "lost_work",
+    "startup",
+    "checkpoint_load",
+    "checkpoint_save",
+    "validation",
+    "downtime",
+    "other",
+)
+
+Piece = tuple[int, int, str]  # Start, end and entry.
+
+# Roles that are no entry: their time goes by what they lie in.
+_LOADING, _BETWEEN, _BETWEEN_LOST, _CUSTOM = "loading", "between", "between lost", "custom"
+
+_ROLES: dict[str, str] = {
+    Name.CHECKPOINT_LOAD: "checkpoint_load",
+    Name.CHECKPOINT_SAVE_SYNC: "checkpoint_save",
+    Name.CHECKPOINT_SAVE_ASYNC: "checkpoint_save",
+    Name.CHECKPOINT_SAVE_FINALIZATION: "checkpoint_save",
+    Name.VALIDATION_LOOP: "validation",
+    Name.VALIDATION_SINGLE_ITERATION: "validation",
+    Name.TESTING_LOOP: "validation",
+    Name.TESTING_SINGLE_ITERATION: "validation",
+    Name.COMPILATION: "startup",
+    Name.TRAINING_SINGLE_ITERATION: "lost_work",  # One that is recorded by name never finished.
+    Name.DATA_LOADING: _LOADING,
+}
+_ENTRY_OF = {_BETWEEN: "data_wait", _BETWEEN_LOST: "lost_work"}
+
+
+def attempt_ledger(life: Life) -> dict[str, int]:
+    totals = dict.fromkeys(ENTRIES, 0)
+    for start, end, entry in pieces(life):
+        totals[entry] += end - start
+    return totals
+
+
+def downtimes(timeline: Timeline) -> list[int]:
+    """Before each attempt."""
+    lives = timeline.lives
+    gaps = (now.start + now.offset - then.end - then.offset for then, now in itertools.pairwise(lives))
+    return [0, *gaps][: len(lives)]
+
+
+def pieces(life: Life) -> Iterator[Piece]:
+    """The attempt from start to end, without gap or overlap. The innermost span with a role decides."""
+    cursor, last = life.start, life.end
+    stack = [(last, "other")]
+    for begin, negated_end, _, given in [*sorted(_stretches(life)), (last, -last, 0, "other")]:
+        start, end, role = min(begin, last), min(-negated_end, last), given
+        while True:
+            until, outer = stack[-1]
+            if (stop := min(until, start)) > cursor:
+                yield cursor, stop, _ENTRY_OF.get(outer, outer)
+                cursor = stop
+            if until > start or len(stack) == 1:
+                break
+            stack.pop()
+        if role == _LOADING:
+            role = "data_wait" if outer in ("productive", _BETWEEN) else outer
+        elif role == _CUSTOM:
+            if outer not in (_BETWEEN, _BETWEEN_LOST) or end > until:  # It says no more than what is round it.
+                continue
+            role = "other"
+        stack.append((end, role))
+
+
+def _stretches(life: Life) -> list[tuple[int, int, int, str]]:
+    """(start, -end, depth, role), so that what encloses sorts before what it encloses."""
+    journal, own_loop = life.journal, life.own_loop
+    spans = list(journal.spans[journal.training_thread])
+    iterations = list(zip(journal.iterations.starts, journal.iterations.ends, life.kept_flags(), strict=True))
+    for name, start, thread in journal.open_spans:
+        if thread != journal.training_thread:
+            continue
+        if name != Name.TRAINING_SINGLE_ITERATION:
+            spans.append((name, start, life.end))
+        elif not iterations or start > iterations[-1][0]:  # Or it ended, and the journal was cut off after that.
+            iterations.append((start, life.end, life.end_reason == "running"))
+    loops = sorted(start for name, start, _ in spans if name == Name.TRAINING_LOOP)
+    found = [(start, -end, 2, "productive" if kept else "lost_work") for start, end, kept in iterations]
+    found.append((life.start, -min([life.end, *loops[:1], *(each[0] for each in iterations[:1])]), 0, "startup"))
+    for name, start, end in spans:
+        if name != Name.TRAINING_LOOP and (role := _ROLES.get(name, _CUSTOM if own_loop else None)):
+            found.append((start, -end, 3, role))
+    if own_loop:
+        found += _gaps(iterations, loops)
+    return found
+
+
+def _gaps(iterations: list[tuple[int, int, bool]], loops: list[int]) -> Iterator[tuple[int, int, int, str]]:
+    """In a user's own loop, the time before an iteration is the wait for its batch."""
+    since = None
+    for start, end, kept in iterations:
+        if index := bisect.bisect_right(loops, start):
+            since = loops[index - 1] if since is None else max(since, loops[index - 1])
+        if since is not None and since < start:
+            yield since, -start, 1, _BETWEEN if kept else _BETWEEN_LOST
+        since = end

@@ -1,0 +1,68 @@
+"""The report for a terminal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from onward.report.wording import counted, duration, moment, printable
+
+_BAR_WIDTH = 30
+_MOST_ATTEMPTS = 20
+_STYLES = {"productive": "green", "lost_work": "red", "downtime": "red"}
+
+
+def make_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # A pipe gets whole lines.
+    return console
+
+
+def make_table(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> Table:
+    """A column whose title begins with `>` is aligned right."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for title in columns:
+        table.add_column(
+            printable(title.lstrip(">")), justify="right" if title.startswith(">") else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    return table
+
+
+def print_report(report: dict[str, Any]) -> None:
+    console = make_console()
+    length = f" of {report['max_iter']:,}" if report["max_iter"] else ""
+    title = f"{printable(report['run_dir'])}: {report['status']} at iteration {report['iteration']:,}{length}"
+    console.print(title, style="bold")
+    console.print(
+        f"goodput {report['goodput']:.1%} of {duration(report['wall_sec'])}, "
+        f"{counted(len(report['attempts']), 'attempt')}, {counted(report['lost_iterations'], 'iteration')} lost\n"
+    )
+    console.print(_ledger(report, "#" if console.options.ascii_only else "█"))
+    console.print()
+    attempts = report["attempts"]
+    if len(attempts) > _MOST_ATTEMPTS:
+        console.print(f"The last {_MOST_ATTEMPTS} attempts; --json has them all.")
+    columns = (">attempt", "started", ">lasted", ">from", ">to", ">lost", "ended by")
+    console.print(make_table(columns, map(_attempt_row, attempts[-_MOST_ATTEMPTS:])))
+
+
+def _ledger(report: dict[str, Any], block: str) -> Table:
+    rows = []
+    for entry, seconds in report["time_sec"].items():
+        share = seconds / report["wall_sec"] if seconds else 0
+        bar = Text(block * round(share * _BAR_WIDTH), style=_STYLES.get(entry, "yellow"))
+        rows.append((entry, duration(seconds), f"{share:.1%}", bar))
+    return make_table(("time in", ">time", ">share", ""), rows)
+
+
+def _attempt_row(attempt: dict[str, Any]) -> list[Any]:
+    iterations = [
+        "-" if attempt[key] is None else attempt[key] for key in ("start_iteration", "end_iteration", "lost_iterations")
+    ]
+    ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:200]})" if attempt["end_detail"] else "")
+    return [attempt["number"], moment(attempt["started_at"]), duration(attempt["wall_sec"]), *iterations, ending]
