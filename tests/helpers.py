@@ -1,0 +1,121 @@
+"""Running Onward as its users do, and reading what it left."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from onward import Trainer
+from onward.checkpoint.format import read_state
+from onward.cli import main
+from onward.runs.checkpoints import list_checkpoints
+
+
+def start(*arguments, **environment):
+    """The command as a real process, in a process group of its own."""
+    return start_python("-m", "onward", *arguments, **environment)
+
+
+def start_python(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=180)
+    finally:
+        process.kill()
+    return SimpleNamespace(code=process.returncode, out=out, err=err, pid=process.pid)
+
+
+def launch(*arguments, **environment):
+    return finish(start(*arguments, **environment))
+
+
+def command(*arguments):
+    """The command inside this process, which saves the seconds that torch takes to load."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch("sys.argv", ["onward", *map(str, arguments)]),
+        mock.patch("signal.signal"),
+        mock.patch("onward.cli.run._age_of_process", return_value=0),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as leaving:
+            code = leaving.code
+    return SimpleNamespace(code=code, out=out.getvalue(), err=err.getvalue())
+
+
+def assert_refused(result, *words):
+    assert result.code == 2, result.err
+    assert len(result.err.splitlines()) == 1, result.err
+    for word in words:
+        assert word in result.err
+
+
+def train(config):
+    return Trainer(config).train()
+
+
+def train_to_the_end(make_config):
+    """`make_config` is given the number of the attempt. Returns how many there were."""
+    for attempt in range(100):
+        if train(make_config(attempt)).status == "finished":
+            return attempt + 1
+    raise AssertionError("the run makes no progress")
+
+
+def report(run):
+    return json.loads(command("report", run, "--json").out)
+
+
+def history(run):
+    rows = [json.loads(line) for line in command("metrics", run).out.splitlines()]
+    return [{key: value for key, value in row.items() if key != "samples_per_sec"} for row in rows]
+
+
+def saved_iterations(run):
+    return [entry["iteration"] for entry in json.loads(command("checkpoints", run, "--json").out)]
+
+
+def state_of(run):
+    return read_state(list_checkpoints(Path(run, "checkpoints"))[-1], torch.device("cpu"))
+
+
+def assert_same_run(run, reference):
+    """Weights, optimizer state and every logged value, bit for bit."""
+    one, other = state_of(run), state_of(reference)
+    assert one["progress"]["iteration"] == other["progress"]["iteration"]
+    torch.testing.assert_close(one["model"], other["model"], rtol=0, atol=0)
+    for name, optimizer in other["optimizers"].items():
+        torch.testing.assert_close(one["optimizers"][name]["state"], optimizer["state"], rtol=0, atol=0)
+    assert history(run) == history(reference)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def write_job(arguments="", then=""):
+    """`job.py`: the usual job, with a `Misfortune`."""
+    Path("job.py").write_text(
+        f"from jobs import *\nconfig = job(callbacks={{'misfortune': L(Misfortune)()}}, {arguments})\n{then}\n"
+    )
+    return "job.py"

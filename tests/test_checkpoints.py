@@ -1,0 +1,240 @@
+"""Saving, keeping, and what happens when either goes wrong."""
+
+import errno
+import itertools
+import json
+import math
+import os
+import random
+import shutil
+import signal
+from collections import Counter, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    assert_refused,
+    assert_same_run,
+    command,
+    contents,
+    history,
+    report,
+    saved_iterations,
+    state_of,
+    train,
+    write_job,
+)
+from jobs import StopAt, job, step
+
+from onward import Callback, OnwardError, RefusedError
+from onward import LazyCall as L
+
+
+def saving(name="job", *, stop=(), checkpoint=None, **trainer):
+    config = job(name, callbacks={"stop": StopAt(*stop)}, **trainer)
+    config.checkpoint = {"save_iter": 4, "save_top_k": 0, **(checkpoint or {})}
+    return config
+
+
+def die_at_file_operation(number):
+    """Train in a child that is killed just before its `number`th such operation after iteration 8."""
+
+    class Arm(Callback):
+        def on_iteration_end(self, ctx):
+            if ctx.iteration == 8:
+                for name in ("fsync", "mkdir", "rename", "unlink", "rmdir"):
+                    setattr(os, name, counted(getattr(os, name)))
+
+        def on_checkpoint_saved(self, ctx):
+            if ctx.iteration == 8:
+                os._exit(0)
+
+    def counted(operation):
+        def call(*args, **kwargs):
+            if next(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return operation(*args, **kwargs)
+
+        return call
+
+    calls, config = itertools.count(), saving(checkpoint={"keep_last": 1})
+    config.trainer.callbacks.arm = Arm()
+    if (child := os.fork()) == 0:
+        try:
+            train(config)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_kill_at_each_stage_of_a_save_and_its_prune(capsys):
+    train(saving("reference"))
+    resumed_from = []
+    for number in itertools.count():
+        if (code := die_at_file_operation(number)) == 0:
+            break
+        assert code == -signal.SIGKILL
+        torn = bool(list(Path("job/checkpoints").glob("*.partial")))
+        capsys.readouterr()
+        train(saving(checkpoint={"keep_last": 1}))
+        assert ("never finished" in capsys.readouterr().err) == torn
+        assert_same_run("job", "reference")
+        assert [path.name for path in Path("job/checkpoints").iterdir()] == ["iter_000000012"]
+        resumed_from.append(report("job")["attempts"][1]["start_iteration"])
+        shutil.rmtree("job")
+    assert resumed_from == sorted(resumed_from)
+    assert min(resumed_from.count(4), resumed_from.count(8)) > 5
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("harm", [flip, lambda path: os.truncate(path, path.stat().st_size - 2), Path.unlink])
+def test_damage_to_any_file_falls_back_loudly_to_the_checkpoint_before(harm, capsys):
+    train(saving("reference"))
+    train(saving("whole", stop=[8]))
+    for file in Path("whole/checkpoints/iter_000000008").iterdir():
+        shutil.copytree("whole", "job")
+        harm(Path("job", *file.parts[1:]))
+        assert command("checkpoints", "job", "--verify").code == 1
+        capsys.readouterr()
+        train(saving())
+        assert "iter_000000008 is DAMAGED" in capsys.readouterr().err
+        assert Path("job/checkpoints/iter_000000008.damaged").is_dir()
+        assert report("job")["lost_iterations"] == 4
+        assert_same_run("job", "reference")
+        shutil.rmtree("job")
+
+
+@pytest.mark.parametrize("harm", ["flip", "delete"])
+def test_a_run_without_a_good_checkpoint_never_starts_over(harm):
+    config = write_job()
+    train(saving(stop=[2]))
+    flip(Path("job/checkpoints/iter_000000002/tensors-0.bin")) if harm == "flip" else shutil.rmtree("job/checkpoints")
+    before = contents("job")
+    assert_refused(command("run", config), "iter_000000002 is damaged" if harm == "flip" else "holds no checkpoint")
+    assert contents("job") == before
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+def test_a_failed_save_is_an_error_and_prunes_nothing(code, monkeypatch):
+    def fail(path, data):
+        raise OSError(code, os.strerror(code))
+
+    train(saving(stop=[4], checkpoint={"keep_last": 1}))
+    with monkeypatch.context() as patch:
+        patch.setattr("onward.checkpoint.format.write_durably", fail)
+        with pytest.raises(OnwardError, match=os.strerror(code)):
+            train(saving(checkpoint={"keep_last": 1}))
+    assert [path.name for path in Path("job/checkpoints").iterdir()] == ["iter_000000004"]
+    train(saving())
+    train(saving("reference"))
+    assert_same_run("job", "reference")
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(1, [6, 101]), (2, [6, 100, 101])])
+def test_the_newest_and_the_best_survive(keep, expected):
+    def scored(model, batch, ctx):
+        return step(model, batch) if ctx.training else torch.tensor(abs(ctx.iteration - 6.0))
+
+    for _ in range(5):
+        settings = {"keep_last": keep, "save_top_k": 1, "save_iter": 5}
+        config = saving(stop=[9, 10, 99, 100], max_iter=101, validation_iter=3, checkpoint=settings)
+        config.step = scored
+        train(config)
+        assert len(saved_iterations("job")) <= keep + 1
+        for path in Path("job/checkpoints").iterdir():
+            os.utime(path, (0, random.randrange(10**9)))
+    listed = json.loads(command("checkpoints", "job", "--json").out)
+    assert [(each["iteration"], each["best"]) for each in listed] == [(n, n == 6) for n in expected]
+
+
+def test_what_else_decides_when_to_save_and_what_to_keep():
+    class Asks(Callback):
+        def on_iteration_start(self, ctx):
+            ctx.request_save() if ctx.iteration == 6 else None
+
+    def kept(name, callback=None, **settings):
+        config = saving(name, checkpoint={"save_iter": None, "keep_last": 99, **settings}, validation_iter=3)
+        config.step = lambda model, batch, ctx: {"loss": step(model, batch), "age": ctx.iteration}
+        config.trainer.callbacks.other = callback
+        train(config)
+        return saved_iterations(name)
+
+    assert kept("end") == [12]
+    assert kept("epochs", save_iter="1ep") == [6, 12]
+    assert kept("interval", save_interval="0.001ms") == list(range(13))
+    assert kept("request", Asks()) == [7, 12]
+    assert kept("permanent", keep_every=5, save_iter=1, keep_last=1) == [5, 10, 12]
+    assert kept("max", monitor="val_age", mode="max", save_top_k=2, keep_last=1) == [9, 12]
+    assert kept("min", monitor="val_age", save_top_k=2, keep_last=1) == [3, 6, 12]
+
+
+class Holds(Callback):
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_state_comes_back_as_it_was_without_a_pickle():
+    state = {
+        "plain": [None, True, 2**80, 0.1, -math.inf, "é\ud800", b"\0", 1j, Path("a")],
+        "containers": [(1, (2,)), {3}, {4: 5, (6, 7): 8}, {"$": "text"}, Counter("aab"), deque([1], maxlen=3)],
+        "numpy": [np.float32(0.1), np.arange(6, dtype=np.uint16).reshape(2, 3).T, np.array(["a"]), np.empty((0, 2))],
+        "torch": [torch.ones(2, 3).T.bfloat16(), torch.empty(0), torch.tensor(True), torch.eye(2).to_sparse()],
+        "others": [torch.int8, torch.tensor([1j]).conj(), torch.arange(9)[3::4], random.Random(1).getstate()],
+    }
+    train(job(callbacks={"holds": Holds(state)}, max_iter=1))
+    train(job(callbacks={"holds": (holder := Holds({}))}, max_iter=2))
+    assert repr(holder.state) == repr(state)
+    files = {path.name for path in Path("job/checkpoints").glob("*/*")}
+    assert files == {"manifest.json", "state.json", "rank0.json", "tensors.json", "tensors-0.bin"}
+
+
+def test_state_that_cannot_be_saved_is_refused_before_training():
+    with pytest.raises(RefusedError, match="callbacks/holds/thing is a object"):
+        train(job(callbacks={"holds": Holds({"thing": object()})}))
+
+
+def test_the_history_has_each_iteration_once_after_a_crash(monkeypatch):
+    config = write_job("max_iter=10", "config.checkpoint.save_iter = 5\nconfig.checkpoint.save_top_k = 0")
+    with monkeypatch.context() as patch:
+        patch.setenv("MISFORTUNE", "raise@9")
+        command("run", config)
+    assert [row["iteration"] for row in history("job")] == list(range(6))
+    command("run", config)
+    assert [row["iteration"] for row in history("job")] == list(range(11))
+    assert report("job")["lost_iterations"] == 3
+
+
+def test_a_moved_run_goes_on():
+    train(saving("reference"))
+    train(saving("first", stop=[5]))
+    Path("first").rename("job")
+    train(saving())
+    assert_same_run("job", "reference")
+
+
+def test_sparse_gradients_and_tied_weights():
+    def tied():
+        model = torch.nn.ModuleList(torch.nn.Embedding(23, 1, sparse=True) for _ in range(2))
+        model[1].weight = model[0].weight
+        return model
+
+    for name, stop in (("reference", []), ("job", [3]), ("job", [])):
+        config = saving(name, stop=stop, clip_grad_norm=0.1)
+        config.model, config.optimizer = L(tied)(), L(torch.optim.SparseAdam)()
+        config.step = lambda model, batch: (model[0](batch[2]) - batch[1]).square().mean()
+        train(config)
+    assert_same_run("job", "reference")
+    assert list(state_of("job")["model"]) == ["0.weight", "1.weight"]
