@@ -174,7 +174,7 @@ def test_reading_a_run_needs_no_torch():
 
 def test_a_stored_run_of_format_1_opens_and_goes_on():
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", "job")
-    assert [each["end_reason"] for each in report("job")["attempts"]] == ["error", "requested"]
+    assert [each["end_reason"] for each in report("job")["attempts"]] == ["error", "signal"]
     assert command("checkpoints", "job", "--verify").code == 0
     assert command("run", write_job()).code == 0
     train(job("reference"))

@@ -13,8 +13,8 @@ from jobs import StopAt, job
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from onward import RefusedError
 from onward import LazyCall as L
+from onward import RefusedError
 from onward.data.batches import to_device
 from onward.data.permutation import permuted
 from onward.data.seeds import Purpose, derive_seed, plant

@@ -53,7 +53,7 @@ def fake_seconds(monkeypatch):
     ahead, real = [0.0], time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: real() + ahead[0])
     monkeypatch.setattr("onward.train.stopping.clock", lambda: int(time.perf_counter() * 1e9))
-    monkeypatch.setattr("onward.train.attempt.clock", lambda: int(time.perf_counter() * 1e9))
+    monkeypatch.setattr("onward.train.trainer.clock", lambda: int(time.perf_counter() * 1e9))
     return lambda seconds: ahead.append(ahead.pop() + seconds)
 
 
@@ -87,7 +87,7 @@ def test_a_stop_in_the_middle_of_an_iteration_falls_at_its_end(how, fake_seconds
         return step(model, batch)
 
     config = job(grad_accum_iter=4, max_time_per_run="1h")
-    config.step = disturbed
+    config.step, config.checkpoint.save_top_k = disturbed, 0
     with monkeypatch.context() as patch:
         patch.setattr(Snapshot, "write", lambda *arguments: signal.raise_signal(signal.SIGTERM) or write(*arguments))
         assert train(config).iteration == 4
@@ -205,7 +205,7 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left():
     process = subprocess.Popen([sys.executable, "-m", "onward", "run", config], stderr=theirs, env=environment)
     os.close(theirs)
     drawn = b""
-    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):  # noqa: PT012
+    with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):  # noqa: PT012
         while True:
             drawn += terminal.read(4096)
     assert process.wait() == 0

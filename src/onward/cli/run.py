@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 EXIT_STOPPED = 75  # EX_TEMPFAIL
 EXIT_INTERRUPTED = 130
 
-_EXIT_SEC = 0.7  # What Python takes to unload torch.
+_EXIT_SEC = 1.5  # What Python takes to unload torch, with some to spare.
 
 
 def run(

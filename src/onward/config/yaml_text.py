@@ -31,11 +31,17 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        if "nesting depth" in problem:  # libyaml reads ahead, and can meet its own limit first.
+            raise _too_deep(source) from None
         where = f"{source}, line {mark.line + 1}" if mark else source
         raise ConfigError(f"{where} is not valid YAML: {problem}; check indentation and quotes") from None
     except UnicodeError:
         raise ConfigError(f"{source} is not valid Unicode; save it as UTF-8") from None
     return None if root is None else _convert(root, source, "")
+
+
+def _too_deep(source: str) -> ConfigError:
+    return ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels; flatten it")
 
 
 def _check_limits(text: str, source: str) -> None:
@@ -61,7 +67,7 @@ def _check_limits(text: str, source: str) -> None:
         if parents:
             parents[-1][2] = max(parents[-1][2], level)
         if level > MAX_DEPTH:
-            raise ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels; flatten it")
+            raise _too_deep(source)
         if values > MAX_VALUES:
             raise ConfigError(
                 f"{source} holds over {MAX_VALUES:,} values once its aliases are expanded; "

@@ -19,7 +19,7 @@ from onward.parallel.layout import Layout
 from onward.runs.attempts import EndReason
 from onward.runs.directory import Claim, claim_next_version
 from onward.telemetry.names import Name
-from onward.telemetry.recorder import JournalRecorder, active, clock
+from onward.telemetry.recorder import JournalRecorder, active
 from onward.telemetry.spans import timed_span
 from onward.train.environment import choose_device, configured_torch, exactness
 from onward.train.job import Job
@@ -44,7 +44,7 @@ _SAVE_OVERHEAD_SEC = 0.05
 class Launch:
     """What the command knows of an attempt better than a call of `train` does."""
 
-    started: int = field(default_factory=clock)
+    started: int
     exit_sec: float = 0.1  # How long leaving takes after the last save.
     code_dir: Path = field(default_factory=Path.cwd)
 

@@ -63,7 +63,7 @@ class Display:
                 logger.info("%s", line.rstrip(), extra={"log_only": self._bar is not None})
         if self._bar is not None and now - self._drawn >= _REDRAW_SEC:
             self._drawn = now
-            pace, values = self._pace(iteration, now), format_values(self._shown)
+            pace, values = self._pace(iteration, now), format_values(dict(sorted(self._shown.items())))
             self._bar.update(self._task, completed=iteration, description=values, pace=pace, refresh=True)
 
     def validation(self, iteration: int, scores: dict[str, float]) -> None:

@@ -12,6 +12,7 @@ from onward.config.lazy import check_calls, locate
 from onward.config.sections import Config, resolve
 from onward.data.batches import to_device
 from onward.errors import ConfigError
+from onward.telemetry.recorder import clock
 from onward.train import parts
 from onward.train.attempt import Launch, run_attempt
 
@@ -58,7 +59,7 @@ class Trainer:
 
     def train(self) -> Result:
         """Start the run or go on with it, until it is finished or stopped."""
-        launch, self._launch = self._launch or Launch(), None
+        launch, self._launch = self._launch or Launch(clock()), None
         job, reason = run_attempt(self, launch)
         status: Literal["finished", "stopped"] = "finished" if reason == "finished" else "stopped"
         return Result(status, job.ctx.iteration, job.ctx.run_dir, job.ctx.metrics)
