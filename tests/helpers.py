@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -88,7 +89,9 @@ def report(run):
 
 def history(run):
     rows = [json.loads(line) for line in command("metrics", run).out.splitlines()]
-    return [{key: value for key, value in row.items() if key != "samples_per_sec"} for row in rows]
+    return [
+        {key: value for key, value in row.items() if not re.fullmatch(r".*_sec|mfu|peak_.*_bytes", key)} for row in rows
+    ]
 
 
 def saved_iterations(run):

@@ -1,7 +1,7 @@
 """Train PyTorch models on machines that time out, get preempted and crash.
 
-The public API is the `__all__` of `onward`, `onward.optim` and `onward.telemetry`.
-Every other module is private.
+The public API is the `__all__` of `onward`, `onward.optim`, `onward.telemetry` and the modules of
+`onward.integrations`. Every other module is private.
 """
 
 from importlib import import_module

@@ -20,6 +20,10 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 
 def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     """Load all of them, or refuse and load none."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():  # One that the first forward pass fills.
+            if buffer is None and (key := own_name(f"{prefix}.{name}".lstrip("."))) in saved:
+                module._buffers[name] = torch.empty_like(saved[key])
     current = model.state_dict()
     if misfit := _misfit({own_name(key): value for key, value in current.items()}, saved):
         raise RefusedError(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import onward
-from onward.cli import checkpoints, export, metrics, report, run
+from onward.cli import checkpoints, export, ls, metrics, report, run, trace
 from onward.errors import OnwardError, RefusedError
 from onward.report.wording import printable
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, report.report, metrics.metrics, checkpoints.checkpoints, export.export):
+for command in (run.run, report.report, metrics.metrics, checkpoints.checkpoints, export.export, trace.trace, ls.ls):
     app.command()(command)
 
 

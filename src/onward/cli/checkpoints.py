@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onward.cli.shared import JsonOption, RunArgument, to_json
+from onward.cli.shared import JsonOption, RunArgument
 from onward.report.wording import moment, size
+from onward.runs.files import to_json
 
 if TYPE_CHECKING:
     from onward.runs.checkpoints import Checkpoint

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from onward.cli.shared import RunArgument, to_json
+from onward.cli.shared import RunArgument
 from onward.report.wording import printable
+from onward.runs.files import to_json
 
 
 def metrics(run: RunArgument, as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False) -> None:

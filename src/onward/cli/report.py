@@ -1,16 +1,30 @@
 """`onward report`"""
 
-from onward.cli.shared import JsonOption, RunArgument, to_json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onward.cli.shared import JsonOption, RunArgument, write_output
+from onward.runs.files import to_json
 
 
-def report(run: RunArgument, as_json: JsonOption = False) -> None:
-    """Show where a run's time went."""
+def report(
+    run: RunArgument,
+    as_json: JsonOption = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that works offline.")] = None,
+) -> None:
+    """Show where a run's time went, and what to change."""
+    from onward.report.page import render_page
     from onward.report.summary import summarize
     from onward.report.terminal import print_report
     from onward.report.timeline import Timeline
 
-    summary = summarize(Timeline.read(run))
+    timeline = Timeline.read(run)
+    summary = summarize(timeline)
+    if html is not None:
+        write_output(run, html, [render_page(timeline, summary)])
     if as_json:
         print(to_json(summary, indent=2))
-    else:
+    elif html is None:
         print_report(summary)

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,35 +56,51 @@ def _run(name: str, overrides: list[str], dry_run: bool, started: int) -> bool:
     from onward.config.describe import describe
     from onward.config.yaml_text import dump_yaml
 
+    imports = [(started, clock())]
     with contextlib.redirect_stdout(sys.stderr) if dry_run else contextlib.nullcontext():
-        config, code_dir = _load(name, overrides)
-
-    from onward.train.attempt import Launch
-    from onward.train.trainer import Trainer
+        config, code_dir = _load(name, overrides, imports)
+    with _timing(imports):
+        from onward.train.attempt import Launch
+        from onward.train.trainer import Trainer
 
     trainer = Trainer(config)
     if dry_run:
         print(dump_yaml(describe(trainer.config._tree())), end="")
         return True
-    trainer._launch = Launch(started, _EXIT_SEC, code_dir)
+    trainer._launch = Launch(started, _EXIT_SEC, code_dir, tuple(imports))
     return trainer.train().status == "finished"
 
 
-def _load(name: str, overrides: list[str]) -> tuple["Config", Path]:
+@contextlib.contextmanager
+def _timing(stretches: list[tuple[int, int]]) -> Iterator[None]:
+    began = clock()
+    yield
+    stretches.append((began, clock()))
+
+
+def _load(name: str, overrides: list[str], imports: list[tuple[int, int]]) -> tuple["Config", Path]:
     """The config, and the directory whose git commit describes the code."""
     from onward import recipes
     from onward.config.files import finish, load_config
 
     path = Path(name).expanduser()
     if not path.suffix and not path.is_file():
-        return finish(recipes.make_config(name), name, overrides), Path.cwd()
+        with _timing(imports):
+            return finish(recipes.make_config(name), name, overrides), Path.cwd()
     if "" not in sys.path:  # As under `python -m`, a config can import the project that it is run from.
         sys.path.append(str(Path.cwd()))
-    if path.suffix.lower() == ".py" and path.is_file():
-        from onward.data.seeds import seed_plainly
-
+    if path.is_file():
+        with _timing(imports):
+            from onward.data.seeds import seed_plainly
         seed_plainly(_seed_in(overrides))  # The file may build ready-made objects.
-    return load_config(path, overrides), path.absolute().parent
+    config = load_config(path, overrides)
+    if hasattr(config.model, "parameters") and config.trainer.seed != _seed_in(overrides):
+        print(
+            f"warning: the ready-made model was built before trainer.seed={config.trainer.seed} was known, so its "
+            "first weights ignore it; make it a LazyCall, or give the seed on the command line",
+            file=sys.stderr,
+        )
+    return config, path.absolute().parent
 
 
 def _seed_in(overrides: list[str]) -> int:

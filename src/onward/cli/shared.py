@@ -1,24 +1,39 @@
 """What several commands have in common."""
 
-import json
-import math
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+
+from onward.errors import RefusedError
+from onward.report.wording import printable
+from onward.runs.directory import LOCK, MARKER, RANKS
 
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.", readable=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, which has no NaN or infinity: those become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def write_output(run: Path, out: Path, pieces: Iterable[str]) -> None:
+    """The file is whole or as it was. A run's own files are never replaced."""
+    place = out.resolve()
+    if any(place.is_relative_to(run.resolve() / name) for name in (MARKER, LOCK, RANKS, "attempts", "checkpoints")):
+        raise RefusedError(f"{out} is part of the run; choose another path")
+    special = out.exists() and not out.is_file()  # As /dev/stdout is.
+    scratch = out if special else place.with_name(f"{place.name}.{os.getpid()}.partial")
+    try:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
+        if not special:
+            scratch.replace(place)
+    except OSError as error:
+        raise RefusedError(f"cannot write {out}: {error.strerror}; choose another path") from None
+    finally:
+        if not special:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+    print(printable(f"wrote {out}"), file=sys.stderr)

@@ -28,6 +28,12 @@ def decode_text(data: bytes) -> str:
 
 
 def _unmarked(start: bytes) -> str:
-    """UTF-16 without a mark shows by its zero bytes, which UTF-8 text never has."""
+    """UTF-16 without a mark shows by its zero bytes. A stray one does not make it so."""
     even, odd = start[0::2].count(0), start[1::2].count(0)
-    return "utf-8" if even == odd else "utf-16-le" if odd > even else "utf-16-be"
+    return (
+        "utf-8"
+        if abs(even - odd) <= len(start) // 200 + (len(start) > 16)
+        else "utf-16-le"
+        if odd > even
+        else "utf-16-be"
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 from onward.config.lazy import Call
 from onward.config.nodes import Items, Node, is_lazy, join
-from onward.config.scalars import Text, kinds_of, nearest
+from onward.config.scalars import Text, guess, kinds_of, nearest
 from onward.config.section import Section
 from onward.config.yaml_text import parse_yaml
 from onward.errors import ConfigError
@@ -83,6 +83,8 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
         return text[1:-1]
     old = _get(parent, key)
     like = old.like if isinstance(old, Text) else type(old) if type(old) in (bool, int, float, str) else None
+    if isinstance(old, Text) and like is None and type(guess(old)) in (int, float):
+        like = type(guess(old))
     if isinstance(old, str) and "${" in old:
         like = None
     wants_text = str in kinds_of(parent._field(key).type) if isinstance(parent, Section) else like is str

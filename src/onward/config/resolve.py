@@ -4,11 +4,14 @@ from typing import Any
 
 from onward.config.lazy import Call
 from onward.config.nodes import children, is_lazy, is_mapping, is_sequence, join, rebuild
-from onward.config.scalars import Text, read_argument
+from onward.config.scalars import Text, is_quoted_number, read_argument
 from onward.config.section import interpolates
 from onward.errors import ConfigError
 
-_SECTIONS = ("job", "trainer", "checkpoint")
+# Where the length is given in epochs, a scheduler keeps this until the data tells how many iterations those are.
+LENGTH = "${trainer.max_iter}"
+
+_SECTIONS = ("job", "trainer", "checkpoint", "telemetry")
 
 
 def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
@@ -30,7 +33,9 @@ def _read(value: Any, path: str, annotation: object = None, default: object = No
             return read_argument(value, annotation, default)
         except ValueError as error:
             raise ConfigError(f"{path} {error}") from None
-    if not (is_lazy(value) and any(isinstance(child, Text) for child in value.values())):
+    if is_quoted_number(value, annotation):
+        return _read(Text(value), path, annotation, default)
+    if not (is_lazy(value) and any(isinstance(child, str) for key, child in value.items() if key != "_target_")):
         return rebuild(value, lambda key, child: _read(child, join(path, key)))
     named = Call(value, path).named
 
@@ -73,12 +78,14 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
     from omegaconf import OmegaConf  # Slow to import, and most configs do without.
     from omegaconf.errors import OmegaConfBaseException
 
-    def fill(value: Any, parent: Any, key: Any) -> Any:
+    def fill(value: Any, parent: Any, key: Any, in_scheduler: bool) -> Any:
         if not _has_interpolation(value):
             return value
         found = parent[key]
+        if found is None and value == LENGTH and in_scheduler:
+            return LENGTH
         if not interpolates(value):
-            return rebuild(value, lambda inner, child: fill(child, found, inner))
+            return rebuild(value, lambda inner, child: fill(child, found, inner, in_scheduler))
         if OmegaConf.is_config(found):
             found = OmegaConf.to_container(found, resolve=True)
         from_environment = value.startswith("${oc.env:") and isinstance(found, str)
@@ -86,7 +93,7 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
 
     try:
         root = OmegaConf.create(_box(None, tree), flags={"allow_objects": True})
-        return {key: fill(value, root, key) for key, value in tree.items()}
+        return {key: fill(value, root, key, key == "scheduler") for key, value in tree.items()}
     except OmegaConfBaseException as error:
         raise ConfigError(
             f"cannot fill in {error.full_key}: {str(error).splitlines()[0]}; "

@@ -79,6 +79,13 @@ def convert(value: object, kinds: tuple[Any, ...]) -> Any:
     raise ValueError(f"must be {wanted}, not {str(value) if isinstance(value, str) else value!r}")
 
 
+def is_quoted_number(value: object, annotation: object) -> bool:
+    """For an argument that takes numbers and no text."""
+    kinds = kinds_of(annotation)
+    numeric = (int in kinds or float in kinds) and not {str, object, Any}.intersection(kinds)
+    return numeric and type(value) is str and bool(_NUMBER.fullmatch(value))
+
+
 def read_argument(text: Text, annotation: object, default: object) -> Any:
     """Read text for a lazy argument or a variable: by its annotation, else like its earlier value."""
     kinds = kinds_of(annotation)
@@ -89,6 +96,8 @@ def read_argument(text: Text, annotation: object, default: object) -> Any:
         if float in kinds and int in kinds and "." in text:
             kinds = tuple(kind for kind in kinds if kind is not int)
         return convert(text, kinds)
+    if like in (tuple, list) and "," in text:
+        raise ValueError(f"is a list, and {str(text)!r} is not; write it in brackets: [{text.strip('()')}]")
     if like not in _WORDS:
         return guess(text)
     if like is int and not text.lstrip("+-").replace("_", "").isdecimal():

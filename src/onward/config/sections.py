@@ -23,6 +23,8 @@ def _period(value: int | str) -> int | str:
 def _location(value: str) -> str:
     if not value or "\0" in value:
         raise ValueError(f"must be a path, not {value!r}")
+    if "://" in value:
+        raise ValueError(f"must be a path on this machine, not the URL {value!r}")
     return value
 
 
@@ -90,6 +92,18 @@ class CheckpointConfig(Section):
 
 
 @section
+class TelemetryConfig(Section):
+    _path: ClassVar[str] = "telemetry"
+
+    exporters: Any = setting(None)
+    flops_per_sample: float | None = setting(None, at_least(1))
+    seq_length: int | None = setting(None, at_least(1))
+    peak_flops: float | None = setting(None, at_least(1))
+    perf_tag: str | list[str] | None = setting(None)
+    custom_metadata: dict[str, Any] = setting(dict)
+
+
+@section
 class Config(Section):
     """What to train and how. Wherever a lazy call is taken, a ready-made object is too."""
 
@@ -106,6 +120,7 @@ class Config(Section):
     job: JobConfig = setting(JobConfig)
     trainer: TrainerConfig = setting(TrainerConfig)
     checkpoint: CheckpointConfig = setting(CheckpointConfig)
+    telemetry: TelemetryConfig = setting(TelemetryConfig)
 
     def validate(self) -> None:
         """Raise `ConfigError` for anything that can be seen to be wrong without building it."""

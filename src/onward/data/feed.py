@@ -14,6 +14,11 @@ class Feed(ABC):
     length: int | None  # Of an epoch, if known: in samples, or without a batch size in micro-batches.
     epoch = 0  # Whole epochs in the micro-batches that have been handed out.
 
+    @property
+    def epoch_size(self) -> int | None:
+        """How much of the run's length one epoch takes up, in the units of `length`."""
+        return self.length
+
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """All that decides the order. A saved position means nothing under another identity."""

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from onward.data.batches import MicroBatch, count_samples
 from onward.data.feed import Batches, Feed
-from onward.data.orders import Order, length_of
+from onward.data.orders import Order, OwnOrder, length_of
 from onward.data.seeds import Purpose, plant
 from onward.data.workers import like_a_worker, through_workers
 from onward.errors import OnwardError
@@ -43,9 +43,11 @@ class IndexedFeed(Feed):
         self._loader, self._order, self._seed = loader, order, seed
         self._offset = 0  # Items taken from the current epoch.
         self._mark: str | None = None
+        self._first_pass: Iterator[Any] | None = None
 
     def identity(self) -> dict[str, Any]:
-        return {"order": self._order.name, "dataset length": length_of(self._loader.dataset)}
+        dataset = self._loader.dataset
+        return {"order": self._order.name, "dataset length": length_of(dataset), "sampler's length": self.length}
 
     def state_dict(self) -> dict[str, Any]:
         mark = self._order.mark(self.epoch) or self._mark
@@ -87,10 +89,19 @@ class IndexedFeed(Feed):
             yield taken if self.batch_size else taken[0]
 
     def validation_batches(self) -> Batches:
-        self._order.prepare(0, None)
-        items = self._order.items(0, 0)
+        items = self._validation_items()
         indices = iter(lambda: list(itertools.islice(items, self.batch_size)), []) if self.batch_size else items
         return self._fetch(enumerate(indices), Purpose.VALIDATION_FETCH)
+
+    def _validation_items(self) -> Iterator[Any]:
+        """A sampler is asked only once, since it may answer differently each time."""
+        if isinstance(self._order, OwnOrder):
+            return self._order.items(0, 0)
+        if self._first_pass is None:
+            self._order.prepare(0, None)
+            self._first_pass = self._order.items(0, 0)
+        self._first_pass, items = itertools.tee(self._first_pass)
+        return items
 
     def _fetch(self, tickets: Iterable[_Ticket], purpose: Purpose) -> Batches:
         fetcher = _Fetcher(self._loader, self._seed, purpose)

@@ -101,6 +101,14 @@ class StreamedFeed(Feed):
         self._peeked: tuple[_Delivery, Generator[_Delivery, None, None]] | None = None
         self._start_state: Any = None
 
+    @property
+    def epoch_size(self) -> int | None:
+        """No batch runs across an epoch's end, so a short one takes the place of a whole one."""
+        if self.length is None or self.batch_size is None:
+            return self.length
+        batches = self.length // self.batch_size if self._loader.drop_last else -(-self.length // self.batch_size)
+        return max(batches, 1) * self.batch_size
+
     def identity(self) -> dict[str, Any]:
         return {"order": "streamed", "dataset length": self.length, "batch size": self.batch_size}
 
@@ -120,7 +128,7 @@ class StreamedFeed(Feed):
         if not _stateful(self._loader.dataset):
             notes.append(
                 "has no state_dict, so a resume replays the current epoch; that is exact only if "
-                "its samples depend on nothing but set_epoch and the global generators"
+                "its samples depend on nothing but set_epoch, the global generators and what it does as an epoch begins"
             )
         return f"the iterable {self._name} {', and '.join(notes)}" if notes else None
 
@@ -148,6 +156,8 @@ class StreamedFeed(Feed):
 
     def _deliveries(self) -> Generator[_Delivery, None, None]:
         places, turn = self._places[:], self._turn
+        if not self._workers and not _stateful(self._loader.dataset):
+            self._begin_earlier_epochs()
         for epoch in itertools.count(self._reading):
             empty = not any(place.batches for place in places)
             with closing(self._read(Purpose.FETCH, epoch, places, turn)) as deliveries:
@@ -162,6 +172,12 @@ class StreamedFeed(Feed):
                 )
             # Without workers one object lives through all epochs, and may carry state from each to the next.
             places, turn = [_Place(state=None if self._workers else self._dataset_state())] * len(places), 0
+
+    def _begin_earlier_epochs(self) -> None:
+        """Each may have left a trace in the dataset, such as a list of files that it shuffled in place."""
+        for epoch in range(self._reading):
+            with closing(self._read(Purpose.FETCH, epoch, [_Place()], 0)) as deliveries:
+                next(deliveries, None)
 
     def _dataset_state(self) -> Any:
         dataset: Any = self._loader.dataset

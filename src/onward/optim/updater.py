@@ -1,5 +1,6 @@
 """From gradients to new weights: unscale, clip, and update unless a gradient is not finite."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,13 +12,15 @@ from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
 from onward.optim.stepper import Stepper
 
+logger = logging.getLogger(__name__)
+
 
 class Updater:
     def __init__(self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device) -> None:
         self.steppers = steppers
         self._max_norm, self._norm_type = config.clip_grad_norm, config.clip_grad_norm_type
         self._parameters = list(model.parameters())
-        self._device = device
+        self._has_skipped = False
         arguments: dict[str, Any] = {"enabled": config.precision == "fp16", **config.grad_scaler_args}
         try:
             self.scaler = torch.amp.GradScaler(device.type, **arguments)
@@ -58,6 +61,9 @@ class Updater:
                 del optimizer.found_inf
             elif math.isfinite(norm):
                 optimizer.step()
+            elif not self._has_skipped and not self.scaler.is_enabled():  # The scaler finds its scale that way.
+                self._has_skipped = True
+                logger.warning("a gradient is not finite, so its update is skipped; grad_norm shows whether more are")
         self.scaler.update()
         return norm
 

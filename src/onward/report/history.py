@@ -1,16 +1,41 @@
-"""The logged values of the iterations that the run kept."""
+"""The logged values of a run, with the rates that follow from them."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from onward.report.timeline import Timeline
+from onward.report.timeline import Life, Timeline
+from onward.telemetry.rates import Window
 
 
 def kept_history(timeline: Timeline) -> list[dict[str, Any]]:
-    """One row for each logged iteration, in order."""
-    rows: dict[int, dict[str, Any]] = {}
+    """One row for each logged iteration that the run kept, in order."""
+    rows: list[dict[str, Any]] = []
+    kind = row_kind(timeline)
     for life in timeline.lives:
-        for record in life.journal.records["metrics"]:
-            iteration = record["iteration"]
-            if iteration <= life.kept_through or life.end_reason == "running":
-                rows.setdefault(iteration, {"iteration": iteration}).update(record["values"])
-    return [rows[iteration] for iteration in sorted(rows)]
+        for iteration, values in rows_of(life, kind):
+            if iteration > life.kept_through and life.end_reason != "running":
+                continue
+            while rows and rows[-1]["iteration"] > iteration:  # The loop went back within an attempt.
+                rows.pop()
+            if not rows or rows[-1]["iteration"] < iteration:
+                rows.append({"iteration": iteration})
+            rows[-1].update(values)
+    return rows
+
+
+def row_kind(timeline: Timeline) -> str:
+    """A loop that logs nothing still has its pace."""
+    return "metrics" if any(life.journal.records["metrics"] for life in timeline.lives) else "pace"
+
+
+def rows_of(life: Life, kind: str) -> Iterator[tuple[int, dict[str, float]]]:
+    facts, peaks = life.facts, dict[str, int]()
+    probes = life.journal.records["memory"][::-1]
+    for record in life.journal.records[kind]:
+        values = dict(record["values"])
+        while probes and probes[-1]["time"] <= record["time"]:
+            peaks = probes.pop()["peaks"]
+        if record["window"]:
+            for key, value in (Window(*record["window"]).rates(facts) | peaks).items():
+                values.setdefault(key, value)
+        yield record["iteration"], values

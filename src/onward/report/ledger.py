@@ -40,13 +40,6 @@ _ROLES: dict[str, str] = {
 _ENTRY_OF = {_BETWEEN: "data_wait", _BETWEEN_LOST: "lost_work"}
 
 
-def attempt_ledger(life: Life) -> dict[str, int]:
-    totals = dict.fromkeys(ENTRIES, 0)
-    for start, end, entry in pieces(life):
-        totals[entry] += end - start
-    return totals
-
-
 def downtimes(timeline: Timeline) -> list[int]:
     """Before each attempt."""
     lives = timeline.lives
@@ -81,7 +74,7 @@ def _stretches(life: Life) -> list[tuple[int, int, int, str]]:
     """(start, -end, depth, role), so that what encloses sorts before what it encloses."""
     journal, own_loop = life.journal, life.own_loop
     spans = list(journal.spans[journal.training_thread])
-    iterations = list(zip(journal.iterations.starts, journal.iterations.ends, life.kept_flags(), strict=True))
+    iterations = list(zip(journal.iterations.starts, journal.iterations.ends, life.kept_flags, strict=True))
     for name, start, thread in journal.open_spans:
         if thread != journal.training_thread:
             continue
@@ -96,14 +89,19 @@ def _stretches(life: Life) -> list[tuple[int, int, int, str]]:
         if name != Name.TRAINING_LOOP and (role := _ROLES.get(name, _CUSTOM if own_loop else None)):
             found.append((start, -end, 3, role))
     if own_loop:
-        found += _gaps(iterations, loops)
+        found += _gaps(iterations, journal.iterations.labels, loops)
     return found
 
 
-def _gaps(iterations: list[tuple[int, int, bool]], loops: list[int]) -> Iterator[tuple[int, int, int, str]]:
+def _gaps(
+    iterations: list[tuple[int, int, bool]], numbers: list[int], loops: list[int]
+) -> Iterator[tuple[int, int, int, str]]:
     """In a user's own loop, the time before an iteration is the wait for its batch."""
-    since = None
-    for start, end, kept in iterations:
+    since, expected = None, 0
+    for (start, end, kept), number in zip(iterations, [*numbers, 0], strict=False):
+        if since is not None and number > expected:  # The disk was full in between.
+            since = start
+        expected = number + 1
         if index := bisect.bisect_right(loops, start):
             since = loops[index - 1] if since is None else max(since, loops[index - 1])
         if since is not None and since < start:

@@ -1,19 +1,25 @@
 """The report as plain data. `onward report --json` prints it, and the other views draw it."""
 
+from collections import Counter
 from typing import Any
 
-from onward.report.ledger import ENTRIES, attempt_ledger, downtimes
-from onward.report.timeline import Life, Timeline
+from onward.report.account import Account
+from onward.report.findings import find
+from onward.report.ledger import ENTRIES, downtimes
+from onward.report.performance import performance, span_totals
+from onward.report.ranks import rank_sums
+from onward.report.timeline import Timeline
 
 
-def summarize(timeline: Timeline) -> dict[str, Any]:
-    ledgers = [attempt_ledger(life) for life in timeline.lives]
-    for ledger, downtime in zip(ledgers, downtimes(timeline), strict=True):
-        ledger["downtime"] = downtime
-    totals = {entry: sum(ledger[entry] for ledger in ledgers) for entry in ENTRIES}
+def summarize(timeline: Timeline, *, brief: bool = False) -> dict[str, Any]:
+    """A brief one has only the ledger and the attempts, and so reads no other rank's journal."""
+    accounts = [Account.of(life) for life in timeline.lives]
+    for account, downtime in zip(accounts, downtimes(timeline), strict=True):
+        account.ledger["downtime"] = downtime
+    totals = {entry: sum(account.ledger[entry] for account in accounts) for entry in ENTRIES}
     wall = sum(totals.values())
-    attempts = [_attempt(life, ledger) for life, ledger in zip(timeline.lives, ledgers, strict=True)]
-    return {
+    attempts = [_attempt(account) for account in accounts]
+    summary = {
         "run_dir": str(timeline.run.path),
         "status": timeline.status,
         "iteration": timeline.iteration,
@@ -23,7 +29,19 @@ def summarize(timeline: Timeline) -> dict[str, Any]:
         "time_sec": _seconds(totals),
         "lost_iterations": sum(attempt["lost_iterations"] for attempt in attempts),
         "attempts": attempts,
-        "findings": [],
+    }
+    if brief:
+        return summary
+    ranks = rank_sums(timeline, accounts)
+    dropped: Counter[str] = Counter()
+    for life in timeline.lives:
+        dropped.update({record["by"]: record["count"] for record in life.journal.records["dropped"]})
+    return summary | {
+        "findings": find(accounts, ranks, _seconds(totals)) if accounts else [],
+        "performance": performance(accounts),
+        "spans": span_totals(accounts),
+        "ranks": [each.to_json() for each in ranks],
+        "dropped": dict(+dropped),
     }
 
 
@@ -31,16 +49,19 @@ def _seconds(ledger: dict[str, int]) -> dict[str, float]:
     return {entry: nanoseconds / 1e9 for entry, nanoseconds in ledger.items()}
 
 
-def _attempt(life: Life, ledger: dict[str, int]) -> dict[str, Any]:
+def _attempt(account: Account) -> dict[str, Any]:
+    life = account.life
+    still_open = (name for name, _, thread in life.journal.open_spans if thread == life.journal.training_thread)
     return {
         "number": life.attempt.number,
         "started_at": (life.start + life.offset) / 1e9,
         "wall_sec": (life.end - life.start) / 1e9,
-        "host": life.attempt.record.get("host"),
+        "host": life.host,
         "start_iteration": life.start_iteration,
         "end_iteration": life.end_iteration,
         "end_reason": life.end_reason,
         "end_detail": life.attempt.record.get("end_detail"),
-        "lost_iterations": life.kept_flags().count(False),
-        "time_sec": _seconds(ledger),  # Its downtime is that before it.
+        "open_spans": list(still_open),  # Outermost first.
+        "lost_iterations": life.kept_flags.count(False),
+        "time_sec": _seconds(account.ledger),  # Its downtime is that before it.
     }

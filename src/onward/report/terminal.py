@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from onward.report.wording import counted, duration, moment, printable
+from onward.report.tables import ATTEMPT_COLUMNS, SPAN_COLUMNS, attempt_row, performance_lines, span_row
+from onward.report.wording import counted, duration, printable
 
 _BAR_WIDTH = 30
 _MOST_ATTEMPTS = 20
+_MOST_SPANS = 10
 _STYLES = {"productive": "green", "lost_work": "red", "downtime": "red"}
 
 
@@ -47,8 +49,18 @@ def print_report(report: dict[str, Any]) -> None:
     attempts = report["attempts"]
     if len(attempts) > _MOST_ATTEMPTS:
         console.print(f"The last {_MOST_ATTEMPTS} attempts; --json has them all.")
-    columns = (">attempt", "started", ">lasted", ">from", ">to", ">lost", "ended by")
-    console.print(make_table(columns, map(_attempt_row, attempts[-_MOST_ATTEMPTS:])))
+    console.print(make_table(ATTEMPT_COLUMNS, map(attempt_row, attempts[-_MOST_ATTEMPTS:])))
+    if lines := performance_lines(report):
+        console.print()
+        grid = make_table(("", ""), lines)
+        grid.show_header = False
+        console.print(grid)
+    if spans := report["spans"][:_MOST_SPANS]:
+        console.print()
+        console.print(make_table(SPAN_COLUMNS, map(span_row, spans)))
+    console.print("\nWhat to change" if report["findings"] else "\nNo findings.", style="bold")
+    for finding in report["findings"]:
+        console.print(f"- {printable(finding['message'])}")
 
 
 def _ledger(report: dict[str, Any], block: str) -> Table:
@@ -58,11 +70,3 @@ def _ledger(report: dict[str, Any], block: str) -> Table:
         bar = Text(block * round(share * _BAR_WIDTH), style=_STYLES.get(entry, "yellow"))
         rows.append((entry, duration(seconds), f"{share:.1%}", bar))
     return make_table(("time in", ">time", ">share", ""), rows)
-
-
-def _attempt_row(attempt: dict[str, Any]) -> list[Any]:
-    iterations = [
-        "-" if attempt[key] is None else attempt[key] for key in ("start_iteration", "end_iteration", "lost_iterations")
-    ]
-    ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:200]})" if attempt["end_detail"] else "")
-    return [attempt["number"], moment(attempt["started_at"]), duration(attempt["wall_sec"]), *iterations, ending]

@@ -1,13 +1,23 @@
 """A run's attempts on one clock, and which of their iterations the run kept."""
 
+import functools
+import itertools
 import math
+import re
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.runs.attempts import CLEAN_ENDS, Attempt
 from onward.runs.checkpoints import list_checkpoints
-from onward.runs.directory import Run
+from onward.runs.directory import RANKS, Run
 from onward.telemetry.journal import Journal, read_journal
+from onward.telemetry.names import Name
+
+_JOURNAL = re.compile(r"rank(\d+)(-\w+)?\.journal")
+_FRESH_NS = 5 * 10**9
 
 
 @dataclass
@@ -36,6 +46,26 @@ class Life:
         numbers = self.journal.iterations.labels
         return numbers[-1] if numbers else self.start_iteration
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What telemetry was told, or found out, of the job."""
+        return dict(self.journal.last("settings").get("facts", {}))
+
+    @property
+    def host(self) -> str | None:
+        return self.journal.last("begin").get("host") or self.attempt.record.get("host")
+
+    def every_span(self) -> Iterator[tuple[int, str, int, int, bool]]:
+        """(thread, name, start, end, whether it never ended), without the completed iterations."""
+        for thread, columns in self.journal.spans.items():
+            yield from ((thread, name, start, end, False) for name, start, end in columns)
+        last_start = self.journal.iterations.starts[-1] if self.journal.iterations else -math.inf
+        for name, start, thread in self.journal.open_spans:
+            # It may have ended, and the journal been cut off just after that.
+            if name != Name.TRAINING_SINGLE_ITERATION or start > last_start:
+                yield thread, name, start, max(start, self.end), True
+
+    @functools.cached_property
     def kept_flags(self) -> list[bool]:
         """For each iteration. A loop may also go back within one attempt."""
         limit, flags = self.kept_through, []
@@ -51,20 +81,32 @@ class Timeline:
     run: Run
     lives: list[Life]
     iteration: int  # Where the run stands, without what is lost.
+    rank: int = 0  # Whose journals `lives` has. Another only if rank 0 keeps none.
 
     @classmethod
     def read(cls, path: Path) -> "Timeline":
         run = Run(path)
         live = run.is_live()  # Asked first: an attempt that ends meanwhile is not taken for a crashed one.
         attempts = run.attempts()
-        lives: list[Life] = []
+        rank, lives = _stand_in(run) if not attempts else (0, [])
         for attempt in attempts:
-            life = _life(attempt, running=live and attempt is attempts[-1])
-            life.own_loop = run.kind == "loop"
-            if lives:  # The time of day may have been set back, or be another machine's.
-                life.offset = max(life.offset, lives[-1].end + lives[-1].offset - life.start)
-            lives.append(life)
-        return cls(run, lives, _mark_kept(run, lives))
+            journal = read_journal(attempt.journal_path(0))
+            lives.append(_life(run, attempt, journal, running=live and attempt is attempts[-1]))
+        for then, now in itertools.pairwise(lives):  # The time of day may have been set back, or be another machine's.
+            now.offset = max(now.offset, then.end + then.offset - now.start)
+        return cls(run, lives, _mark_kept(run, lives), rank)
+
+    def other_ranks(self) -> Iterator[tuple[int, Life]]:
+        """Each rank's part in each attempt, read one at a time."""
+        places = [(life.attempt.path, life) for life in self.lives]
+        for folder, known in [*places, (self.run.path / RANKS, None)] if places else []:
+            for rank, path in _journals(folder):
+                if rank != self.rank and (journal := read_journal(path)).last("begin"):
+                    life = _life(self.run, Attempt(path, {}), journal, running=False)
+                    lead = known or max(self.lives, key=functools.partial(_overlap, life))
+                    life.attempt, life.end_reason, life.kept_through = lead.attempt, lead.end_reason, lead.kept_through
+                    life.offset += lead.offset - lead.journal.last("begin").get("epoch_offset", lead.offset)
+                    yield rank, life
 
     @property
     def max_iter(self) -> int | None:
@@ -81,9 +123,34 @@ class Timeline:
         return "stopped" if reason in CLEAN_ENDS else "failed" if reason == "error" else reason
 
 
-def _life(attempt: Attempt, running: bool) -> Life:
-    journal = read_journal(attempt.journal_path(0))
-    reason = attempt.end_reason or ("running" if running else "crashed")
+def _journals(folder: Path) -> list[tuple[int, Path]]:
+    return sorted((int(match[1]), path) for path in folder.glob("rank*") if (match := _JOURNAL.fullmatch(path.name)))
+
+
+def _overlap(one: Life, other: Life) -> int:
+    """By the time of day as each recorded it. Less than 0 for two that lie apart."""
+    offset = other.journal.last("begin").get("epoch_offset", other.offset) - one.offset
+    return int(min(one.end, other.end + offset) - max(one.start, other.start + offset))
+
+
+def _stand_in(run: Run) -> tuple[int, list[Life]]:
+    """Where rank 0 keeps no journal, those of the lowest rank that does stand for the attempts."""
+    found = _journals(run.path / RANKS)
+    lives = []
+    for journal in (read_journal(path) for rank, path in found if rank == found[0][0]):
+        if begin := journal.last("begin"):
+            fresh = time.time_ns() - (journal.last_alive or 0) - begin["epoch_offset"] < _FRESH_NS
+            lives.append(_life(run, Attempt(run.path, {}), journal, running=fresh))
+    lives.sort(key=lambda life: life.start + life.offset)
+    for number, life in enumerate(lives, 1):
+        life.attempt = Attempt(run.path / "attempts" / f"{number:04d}", {})
+        if life.end_reason == "running" and life is not lives[-1]:
+            life.end_reason = "crashed"
+    return found[0][0] if found else 0, lives
+
+
+def _life(run: Run, attempt: Attempt, journal: Journal, running: bool) -> Life:
+    reason = attempt.end_reason or journal.last("end").get("reason") or ("running" if running else "crashed")
     begin = journal.last("begin")
     if not begin:
         return Life(attempt, journal, 0, 0, int(attempt.record.get("launched_at", 0) * 1e9), reason)
@@ -96,7 +163,7 @@ def _life(attempt: Attempt, running: bool) -> Life:
         end = last["time"]
     else:
         end = max([journal.last_alive or start, *(max(each.ends) for each in columns)])
-    return Life(attempt, journal, start, max(start, end), begin["epoch_offset"], reason)
+    return Life(attempt, journal, start, max(start, end), begin["epoch_offset"], reason, own_loop=run.kind == "loop")
 
 
 def _mark_kept(run: Run, lives: list[Life]) -> int:

@@ -9,8 +9,12 @@ def printable(text: object) -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.0000995:
+        return f"{seconds * 1e6:.2g} us"
     if 0 < seconds < 0.0995:
         return f"{seconds * 1e3:.2g} ms"
+    if 0 < seconds < 0.995:
+        return f"{seconds:.2f} s"
     if seconds < 99.95:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -26,6 +30,10 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
 def moment(timestamp: float) -> str:

@@ -16,6 +16,7 @@ from onward.runs.lock import RunLock, is_locked
 FORMAT = 1
 MARKER = "onward.json"
 LOCK = "onward.lock"
+RANKS = "ranks"
 
 # Who writes the run: Onward's trainer, or a user's own loop through `onward.telemetry`.
 Kind = Literal["trainer", "loop"]
@@ -74,9 +75,7 @@ class Claim:
             self._take(path, kind)
         except OSError as error:
             self._unmake()
-            raise RefusedError(
-                f"cannot write to {path}: {error.strerror}; fix that, or choose another run directory"
-            ) from None
+            raise _unwritable(path, error) from None
 
     def _take(self, path: Path, kind: Kind) -> None:
         _check_usable(path, kind)
@@ -87,8 +86,7 @@ class Claim:
         try:
             if not (path / MARKER).exists():
                 self._made = missing
-                marker = {"format": FORMAT, "kind": kind, "id": uuid.uuid4().hex, "created_at": time.time()}
-                replace_json(path / MARKER, marker)
+                replace_json(path / MARKER, _new_marker(kind))
             self.run = Run(path)
             self.earlier = self.run.attempts()
             number = self.earlier[-1].number + 1 if self.earlier else 1
@@ -109,6 +107,33 @@ class Claim:
 
     def release(self) -> None:
         self._lock.release()
+
+
+def _new_marker(kind: Kind) -> dict[str, object]:
+    return {"format": FORMAT, "kind": kind, "id": uuid.uuid4().hex, "created_at": time.time()}
+
+
+def _unwritable(path: Path, error: OSError) -> RefusedError:
+    return RefusedError(f"cannot write to {path}: {error.strerror}; fix that, or choose another run directory")
+
+
+def join_as_rank(path: Path, rank: int) -> Path:
+    """Where another rank than 0 of a user's own loop puts its journal.
+
+    Such ranks cannot ask rank 0 for the attempt's number, so readers match them to it by their times.
+    """
+    journal = path / RANKS / f"rank{rank}-{uuid.uuid4().hex[:12]}.journal"
+    try:
+        _check_usable(path, "loop")
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        if not (path / MARKER).exists():  # Rank 0 may be late, or have its telemetry off.
+            replace_json(scratch := journal.with_suffix(".json"), _new_marker("loop"))
+            with contextlib.suppress(OSError):
+                (path / MARKER).hardlink_to(scratch)  # Unlike a rename, this never replaces another's.
+            scratch.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    return journal
 
 
 def _check_usable(path: Path, kind: Kind) -> None:

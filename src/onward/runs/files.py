@@ -1,7 +1,8 @@
-"""File writes that are whole or absent after a crash or a power cut."""
+"""JSON, and file writes that are whole or absent after a crash or a power cut."""
 
 import errno
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -41,3 +42,16 @@ def read_json_object(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: those become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -126,6 +126,8 @@ def read_journal(path: Path) -> Journal:
                     journal.records[record["type"]].append(record)
             elif kind in (SPANS, ITERATIONS, ALIVE):
                 _add_numbers(journal, kind, payload, names)
+    if not journal.iterations:  # Then it is the thread that began the loop, or else the first.
+        journal.training_thread = journal.last("loop").get("thread", 0)
     return journal
 
 

@@ -1,6 +1,6 @@
 """The span names that readers understand."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum
 
 
 class StandardTrainingJobSpanName(StrEnum):
@@ -28,3 +28,25 @@ class StandardTrainingJobSpanName(StrEnum):
 
 
 Name = StandardTrainingJobSpanName
+
+# The trainer's span round loading torch, which no change to a job makes quicker.
+LIBRARY_IMPORT = "library_import"
+
+# The journal has these, but they would flood a tracker.
+PER_ITERATION = frozenset(
+    {
+        Name.TRAINING_SINGLE_ITERATION,
+        Name.VALIDATION_SINGLE_ITERATION,
+        Name.TESTING_SINGLE_ITERATION,
+        Name.DATA_LOADING,
+        Name.MODEL_FORWARD,
+        Name.ZERO_GRAD,
+        Name.MODEL_BACKWARD,
+        Name.OPTIMIZER_UPDATE,
+    }
+)
+
+
+def as_text(name: object) -> str:
+    """A name may be a member of any enum."""
+    return str(name.value if isinstance(name, Enum) else name)

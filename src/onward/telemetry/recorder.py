@@ -4,14 +4,17 @@ import contextlib
 import itertools
 import logging
 import os
+import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward.telemetry.journal import Encoder
+
+if TYPE_CHECKING:
+    from onward.telemetry.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -19,36 +22,39 @@ clock = time.perf_counter_ns
 
 _WRITE_EVERY_SEC = 0.4
 
+# Without the newest of each of these, the rest of a journal could not be understood.
+_VITAL = frozenset({"begin", "application", "loop", "settings", "saved", "end"})
+
 
 class Track:
     """What one thread records. Each list is flat, so that adding a span is one atomic call."""
 
-    __slots__ = ("iterations", "number", "open", "recorder", "spans", "thread")
+    __slots__ = ("iterations", "number", "open", "session", "spans", "thread", "watched")
 
-    def __init__(self, recorder: "Recorder", number: int) -> None:
-        self.recorder, self.number, self.thread = recorder, number, threading.current_thread()
+    def __init__(self, session: "Session", number: int, keeps: bool) -> None:
+        self.session, self.number, self.thread = session, number, threading.current_thread()
+        self.watched = False  # By exporters.
         self.open: list[Any] = []
-        self.spans: Any = [] if recorder.on else deque(maxlen=0)
-        self.iterations: Any = [] if recorder.on else deque(maxlen=0)
-
-
-class _PerThread(threading.local):
-    def __init__(self, recorder: "Recorder") -> None:
-        self.track = Track(recorder, next(recorder.track_numbers))
-        if recorder.on:
-            recorder.tracks.append(self.track)
+        self.spans: Any = [] if keeps else deque(maxlen=0)
+        self.iterations: Any = [] if keeps else deque(maxlen=0)
 
 
 class Recorder:
-    """The recorder of a process whose telemetry is off: it keeps nothing."""
-
-    on = False
+    """The recorder of a process without a journal: it keeps nothing."""
 
     def __init__(self) -> None:
         self.epoch_offset = time.time_ns() - clock()
         self.tracks: list[Track] = []
-        self.track_numbers = itertools.count()
-        self.local = _PerThread(self)
+        self._numbers = itertools.count()
+
+    def new_track(self, session: "Session") -> Track:
+        track = Track(session, next(self._numbers), keeps=False)
+        for each in self.tracks[:]:
+            if not each.thread.is_alive() and not each.open:
+                with contextlib.suppress(ValueError):
+                    self.tracks.remove(each)
+        self.tracks.append(track)
+        return track
 
     def record(self, kind: str, at: int | None = None, /, **fields: Any) -> None:
         """Add a record that is no span."""
@@ -61,29 +67,32 @@ class Recorder:
 
 
 class JournalRecorder(Recorder):
-    """Appends to a journal. A disk that fails costs records, never the run."""
+    """Appends to a new journal. A disk that fails costs records, never the run."""
 
-    on = True
-
-    def __init__(self, locate: Callable[[], Path | None]) -> None:
-        """`locate` gives the journal's path, or None for as long as that is not known."""
+    def __init__(self, path: Path) -> None:
         super().__init__()
         self.dropped = 0
-        self._locate = locate
+        self._path = path
         self._descriptor: int | None = None
         self._size = 0
         self._encoder = Encoder()
         self._records: list[dict[str, Any]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closing = threading.Event()
-        self.record("begin", epoch_offset=self.epoch_offset, pid=os.getpid())
+        self.record("begin", epoch_offset=self.epoch_offset, pid=os.getpid(), host=socket.gethostname())
         self._writer = threading.Thread(target=self._write_often, name="onward-journal", daemon=True)
         self._writer.start()
+
+    def new_track(self, session: "Session") -> Track:
+        track = Track(session, next(self._numbers), keeps=True)
+        self.tracks.append(track)
+        return track
 
     def record(self, kind: str, at: int | None = None, /, **fields: Any) -> None:
         self._records.append({"type": kind, "time": clock() if at is None else at, **fields})
 
     def _write_often(self) -> None:
+        self.flush()
         while not self._closing.wait(_WRITE_EVERY_SEC):
             self.flush()
 
@@ -91,7 +100,7 @@ class JournalRecorder(Recorder):
         with self._lock:
             records = _drain(self._records)
             count, frames = len(records), [self._encoder.records(records)]
-            still_open = [(span, track.number) for track in self.tracks[:] for span in track.open[:]]
+            still_open = [(span, span._start, track.number) for track in self.tracks[:] for span in track.open[:]]
             for track in self.tracks[:]:
                 if not track.thread.is_alive() and not track.open:
                     self.tracks.remove(track)
@@ -99,9 +108,7 @@ class JournalRecorder(Recorder):
                 count += (len(spans) + len(iterations)) // 3
                 frames.append(self._encoder.spans(track.number, spans))
                 frames.append(self._encoder.iterations(track.number, iterations))
-            flat = [
-                value for span, thread in still_open if span._end is None for value in (span.name, span._start, thread)
-            ]
+            flat = [each for span, *place in still_open if span._end is None for each in (span.name, *place)]
             frames.append(self._encoder.alive(clock(), flat))
             try:
                 self._append(b"".join(frames), durable)
@@ -110,10 +117,7 @@ class JournalRecorder(Recorder):
 
     def _append(self, data: bytes, durable: bool) -> None:
         if self._descriptor is None:
-            path = self._locate()
-            if path is None:
-                raise FileNotFoundError("no attempt to join")
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         written = 0
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], self._size + written)
@@ -127,23 +131,25 @@ class JournalRecorder(Recorder):
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
         self._encoder.forget()
-        # Without these few, the rest of the journal could not be understood.
-        vital = [record for record in records if record["type"] in ("begin", "loop", "settings", "end")]
-        vital += [record for record in records if record["type"] == "saved"][-1:]
+        vital = {record["type"]: record for record in records if record["type"] in _VITAL}
         lost = count - len(vital) - sum(record["type"] == "dropped" for record in records)
         if lost and not self.dropped:
             logger.warning("cannot write the telemetry journal (%s); training goes on without it", error)
         self.dropped += lost
-        self._records[:0] = [*vital, {"type": "dropped", "time": clock(), "count": self.dropped}]
+        self._records[:0] = [
+            *vital.values(),
+            {"type": "dropped", "time": clock(), "by": "journal", "count": self.dropped},
+        ]
 
     def close(self) -> None:
         self._closing.set()
         self._writer.join()
         self.flush(durable=True)
         if self.dropped:
-            logger.warning("%d telemetry records could not be written to the journal", self.dropped)
+            logger.info("%d telemetry records could not be written to the journal", self.dropped)
         if self._descriptor is not None:
-            os.close(self._descriptor)
+            with contextlib.suppress(OSError):
+                os.close(self._descriptor)
 
 
 def _drain(items: list[Any]) -> list[Any]:
@@ -151,18 +157,3 @@ def _drain(items: list[Any]) -> list[Any]:
     taken = items[:]
     del items[: len(taken)]
     return taken
-
-
-class _Active:
-    """The recorder in use. An attribute of this is quicker to read than a function is to call."""
-
-    __slots__ = ("recorder",)
-    recorder: Recorder
-
-
-OFF = Recorder()
-active = _Active()
-active.recorder = OFF
-
-# A forked child, such as a loader's worker, has no writer thread and must not write its parent's journal.
-os.register_at_fork(after_in_child=lambda: setattr(active, "recorder", OFF))

@@ -1,46 +1,209 @@
 """Spans: named, timed stretches of an attempt."""
 
-from typing import Self
+import copy
+import functools
+import inspect
+import uuid
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any, Self, TypeVar, cast
 
-from onward.telemetry.names import Name
-from onward.telemetry.recorder import Track, active, clock
+from onward.telemetry.attributes import Attributes, Event, error_event
+from onward.telemetry.names import as_text
+from onward.telemetry.recorder import Track, clock
+from onward.telemetry.session import active
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Span:
+    """A context manager and a decorator. The functions of `onward.telemetry` make one.
+
+    Most spans have only a name and two times, and cost little more than reading the clock twice. That
+    is why there is no `__init__`, and why everything else has a default on the class.
+    """
+
     name: str
+    parent_id: str | None = None  # Known only for a span that is exported.
     _track: Track
-    _start: int
+    _start: int | None = None
     _end: int | None = None
+    _detailed = False  # It has attributes, or exporters know of it.
+    _exported = _failed = False
+    _id: str | None = None
+    _attributes: Attributes | None = None
+    _start_attributes: Mapping[Any, Any] | None = None
 
     def __enter__(self) -> Self:
-        track = self._track = active.recorder.local.track
+        track = self._track = active.local.track
+        self._end = None
         self._start = clock()
         track.open.append(self)
+        if track.watched:
+            self._announce()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        end = self._end = clock()
-        self._track.spans.extend((self.name, self._start, end))
+        if self._end is None:
+            end = self._end = clock()
+            track = self._track
+            track.spans.extend((self.name, self._start, end))
+            track.open.remove(self)
+            if self._detailed or error is not None:
+                self._conclude(error)
+
+    def __call__(self, function: _Function) -> _Function:
+        """Each call of the function gets a span of its own."""
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self._copy():
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            with self._copy():
+                return (yield from function(*args, **kwargs))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self._copy():
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = generator if inspect.isgeneratorfunction(function) else plain
+        wrapper = coroutine if inspect.iscoroutinefunction(function) else wrapper
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+    def _copy(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        if self._attributes is not None:
+            twin._attributes = copy.copy(self._attributes)
+        return twin
+
+    @property
+    def id(self) -> str:
+        self._id = self._id or str(uuid.uuid4())
+        return self._id
+
+    @property
+    def attributes(self) -> Attributes:
+        """With `duration_msec` once the span has ended."""
+        if self._attributes is None:
+            self._attributes, self._detailed = Attributes(), True
+        return self._attributes.add("duration_msec", self.duration_msec)
+
+    @property
+    def duration_msec(self) -> float | None:
+        return None if self._start is None or self._end is None else (self._end - self._start) / 1e6
+
+    @property
+    def start_event(self) -> Event | None:
+        return self._boundary("span_start", self._start, self._start_attributes)
+
+    @property
+    def stop_event(self) -> Event | None:
+        return self._boundary("span_stop", self._end, None)
+
+    def _boundary(self, name: str, time: int | None, attributes: Mapping[Any, Any] | None) -> Event | None:
+        return None if time is None else Event.create(name, attributes, self._track.session.msec_of(time))
+
+    def add_attribute(self, name: str | Enum, value: Any) -> None:
+        self.add_attributes({name: value})
+
+    def add_attributes(self, attributes: Mapping[Any, Any]) -> None:
+        try:
+            self.attributes.update(Attributes(attributes))
+        except Exception as error:
+            active.session.fault(error)
+
+    def add_event(self, event: Event) -> None:
+        """It goes to the journal and the exporters at once."""
+        if isinstance(event, Event) and self._start is not None:
+            self._note(event, "export_event")
+        else:
+            active.session.fault(TypeError("add_event takes an Event.create(name), on a span that has started"))
+
+    def _note(self, event: Event, method: str) -> None:
+        if (session := self._track.session).on:
+            session.recorder.record("event", thread=self._track.number, span=self.name, **event.to_json())
+            self._export(event, method)
+
+    def _fail(self, error: BaseException | None, message: str = "") -> None:
+        self._failed = True
+        self._note(error_event(message or f"error in {self.name}", error), "export_error")
+
+    def _export(self, event: Event, method: str = "export_event") -> None:
+        """An event of a span that exporters do not know goes to the nearest one that they do."""
+        if self._track.watched:
+            host = self if self._exported else self._parent() or self
+            self._track.session.dispatcher.send(method, event, host._copy())
+
+    def _parent(self) -> "Span | None":
+        outer: Any = (each for each in reversed(self._track.open) if each._exported and each is not self)
+        parent: Span | None = next(outer, self._track.session.application)
+        return parent
+
+    def _announce(self) -> None:
+        session = self._track.session
+        if session.settings.exports(self.name):
+            parent = self._parent()
+            self.parent_id = parent.id if parent is not None and parent is not self else None
+            self._id, self._exported, self._detailed = str(uuid.uuid4()), True, True
+            session.dispatcher.send("export_start", self._copy())
+
+    def _conclude(self, error: BaseException | None) -> None:
+        session = self._track.session
+        if not session.on:
+            return
+        if is_failure(error):
+            self._fail(error)
+        attributes = {**(self._start_attributes or {}), **(self._attributes or {})}
+        attributes.pop("duration_msec", None)
+        if attributes:
+            session.recorder.record(
+                "attributes", self._start, thread=self._track.number, span=self.name, attributes=attributes
+            )
+        if self._exported:
+            session.dispatcher.send("export_stop", self._copy())
+
+    def _cut_off(self, at: int) -> None:
+        """End it because its session ends."""
+        if self._close(at):
+            self._track.spans.extend((self.name, self._start, self._end))
+            self._conclude(None)
+
+    def _close(self, at: int) -> bool:
+        """False if it had ended already."""
+        if self._start is None or self._end is not None:
+            return False
+        self._end = max(at, self._start)
         self._track.open.remove(self)
+        return True
 
 
-class Iteration(Span):
-    """One that fails is recorded as a plain span, which readers count as lost work."""
-
-    name = Name.TRAINING_SINGLE_ITERATION
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            return super().__exit__(kind, error, traceback)
-        end = self._end = clock()
-        self._track.iterations.extend((self._number, self._start, end))
-        return self._track.open.remove(self)
+def is_failure(error: BaseException | None) -> bool:
+    """Some exceptions only steer a program."""
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0, 75)
+    return error is not None and not isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit)
 
 
-def timed_span(name: str) -> Span:
+def timed_span(
+    name: str | Enum,
+    span_attributes: Mapping[Any, Any] | None = None,
+    start_event_attributes: Mapping[Any, Any] | None = None,
+) -> Span:
+    """Time a block or a function under any name. An exception is recorded as an `error` event, and goes on."""
     span = Span()
-    span.name = name
+    if type(name) is str:
+        span.name = name
+    elif callable(name):
+        raise TypeError('timed_span needs a name: write @timed_span("name")')
+    else:
+        span.name = as_text(name)
+    if span_attributes:
+        span.add_attributes(span_attributes)
+    if start_event_attributes:
+        try:
+            span._start_attributes, span._detailed = Attributes(start_event_attributes), True
+        except Exception as error:
+            active.session.fault(error)
     return span

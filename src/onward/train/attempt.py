@@ -1,14 +1,16 @@
 """One attempt from end to end: claim the run, build, resume, loop, and record how it ended."""
 
 import contextlib
+import importlib
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import onward
+from onward import telemetry
 from onward.checkpoint.store import Store
 from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe
@@ -18,10 +20,12 @@ from onward.errors import ConfigError, OnwardError, RefusedError, one_line
 from onward.parallel.layout import Layout
 from onward.runs.attempts import EndReason
 from onward.runs.directory import Claim, claim_next_version
-from onward.telemetry.names import Name
-from onward.telemetry.recorder import JournalRecorder, active
-from onward.telemetry.spans import timed_span
+from onward.telemetry.names import LIBRARY_IMPORT
+from onward.telemetry.phases import Application
+from onward.telemetry.recorder import clock
+from onward.telemetry.session import active
 from onward.train.environment import choose_device, configured_torch, exactness
+from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
 from onward.train.logs import AttemptLog, attempt_log
 from onward.train.loop import Loop
@@ -47,6 +51,7 @@ class Launch:
     started: int
     exit_sec: float = 0.1  # How long leaving takes after the last save.
     code_dir: Path = field(default_factory=Path.cwd)
+    imports: tuple[tuple[int, int], ...] = ()  # When libraries were being loaded.
 
 
 def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
@@ -54,8 +59,12 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
     device = choose_device(config.trainer.device)
     path = run_path(config.job).absolute()  # The user's code may change the working directory.
     with catching_stop_signals() as signals, attempt_log() as log:
+        began = clock()
+        importlib.import_module("torch._dynamo")  # The first optimizer would, and get the blame for the time.
+        exporters = build_exporters(config)
+        launch = replace(launch, imports=(*launch.imports, (began, clock())))
         claim = claim_next_version(path) if config.job.resume == "never" else Claim(path, "trainer")
-        with contextlib.closing(_Life(trainer, launch, claim, log)) as life:
+        with contextlib.closing(_Life(trainer, launch, claim, log, exporters)) as life:
             try:
                 with configured_torch(device, config.trainer.deterministic):
                     return life.live(device, signals)
@@ -65,14 +74,17 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
 
 
 class _Life:
-    def __init__(self, trainer: "Trainer", launch: Launch, claim: Claim, log: AttemptLog) -> None:
+    def __init__(self, trainer: "Trainer", launch: Launch, claim: Claim, log: AttemptLog, exporters: list[Any]) -> None:
         self._trainer, self._launch, self._claim, self._log = trainer, launch, claim, log
         self._attempt, self._previous = claim.attempt, last_trained(claim)
         self._job: Job | None = None
         self._leaves_trace = True
-        self._outer_recorder = active.recorder
-        self._recorder = active.recorder = JournalRecorder(lambda: claim.attempt.journal_path(0))
-        self._recorder.record("application", launch.started)
+        self._ending: tuple[EndReason, str | None] = "error", None
+        self._outer_session = active.session
+        self._session = open_session(trainer.config, claim, exporters, rank=0)
+        self._application = Application()._begin_at(launch.started)
+        for began, ended in launch.imports:
+            self._session.local.track.spans.extend((LIBRARY_IMPORT, began, ended))
 
     def live(self, device: torch.device, signals: StopSignals) -> tuple[Job, EndReason]:
         config, claim, layout = self._trainer.config, self._claim, Layout()
@@ -124,12 +136,13 @@ class _Life:
         if caveat := job.feed.caveat():
             logger.warning("%s", caveat)
         self._log.open(self._attempt.log_path(ctx.rank))
+        self._session.settings.values["global_batch_size"] = job.sizes.global_batch
+        self._session.dispatcher.start()
 
     def _train(self, job: Job, saver: Saver) -> EndReason:
         ctx, stopper = job.ctx, job.stopper
-        with timed_span(Name.TRAINING_LOOP):
-            self._recorder.record("loop", start_iteration=ctx.iteration, max_iter=ctx.max_iter)
-            self._recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
+        with telemetry.training_loop(ctx.iteration, train_iterations_target_or_fn=ctx.max_iter):
+            self._session.recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
             Loop(job, saver).run()
         reason = "finished" if job.finished and not job.validations.owed else stopper.reason
         assert reason is not None
@@ -137,10 +150,11 @@ class _Life:
             job.hooks.fire("on_run_finished")
         job.hooks.fire("on_attempt_end")
         if job.logbook.due:
-            job.logbook.write(ctx.iteration)
+            job.logbook.write()
         detail = None if reason == "finished" else stopper.detail
         self._attempt.record.update(save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec)
         self._attempt.end(reason, detail)
+        self._ending = reason, detail
         if reason == "finished":
             logger.info("finished at iteration %d", ctx.iteration)
         else:
@@ -156,17 +170,19 @@ class _Life:
             return
         self._log.open(self._attempt.log_path(0))
         logger.error("the attempt failed", exc_info=error, extra={"log_only": True})
+        self._ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "error", one_line(error)
+        self._application._fail(error)
+        self._session.dispatcher.start()
         with contextlib.suppress(OSError):
-            self._attempt.end("interrupted" if isinstance(error, KeyboardInterrupt) else "error", one_line(error))
+            self._attempt.end(*self._ending)
         if isinstance(error, RefusedError):  # It is too late to say that nothing has changed.
             raise OnwardError(str(error)) from error
 
     def close(self) -> None:
-        active.recorder = self._outer_recorder
         with contextlib.ExitStack() as stack:
             stack.callback(self._claim.release)
-            self._recorder.record("end")
-            self._recorder.close()
+            stack.callback(self._outer_session.activate)
+            self._session.close(*self._ending)
             if not self._leaves_trace:
                 self._claim.withdraw()
             if self._job is not None:

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from onward import telemetry
 from onward.checkpoint.format import Snapshot
 from onward.checkpoint.weights import Switches, load_weights, own_name, weights_of
 from onward.config.describe import describe
+from onward.config.nodes import rebuild
+from onward.config.resolve import LENGTH
 from onward.config.sections import Config
 from onward.data.feed import Feed
 from onward.data.loaders import make_feed
@@ -21,8 +24,6 @@ from onward.optim.schedules import WarmupSchedule
 from onward.optim.stepper import Stepper
 from onward.optim.updater import Updater
 from onward.parallel.layout import Layout
-from onward.telemetry.names import Name
-from onward.telemetry.spans import timed_span
 from onward.train.callbacks import Hooks
 from onward.train.context import Context
 from onward.train.logbook import Logbook
@@ -51,19 +52,23 @@ class Job:
         config = trainer.config
         seed = config.trainer.seed
         self.layout, self.stopper, self.logbook = layout, stopper, Logbook(layout)
-        with timed_span(Name.DATA_LOADER_INIT):
+        with telemetry.dataloader_init():
             self.feed, self.validation_feed = _build_feeds(trainer)
         self.sizes = Sizes.of(config.trainer, self.feed)
         config = _with_length(config, self.sizes.max_iter)
-        with timed_span(Name.MODEL_INIT):
+        with telemetry.model_init():
             seed_plainly(seed)
             self._model = _module(trainer.build_model(config), "model").to(device).train()
+            if any(map(nn.parameter.is_lazy, self._model.parameters())):
+                raise ConfigError(
+                    "the model has lazy parameters; call it once on a sample in the function that builds it"
+                )
             plant(seed, Purpose.BUILD, 1, device=device)
             frozen = {
                 name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None
             }
             graph = trainer.build_graph(config, self._model)
-        with timed_span(Name.OPTIMIZER_INIT):
+        with telemetry.optimizer_init():
             steppers = _build_steppers(trainer, config, self._model, self.validation_feed is not None)
             self.updater = Updater(config.trainer, steppers, self._model, device)
         self.updater.clear_gradients()  # A ready-made model may come with some.
@@ -155,6 +160,15 @@ def _with_length(config: Config, max_iter: int | None) -> Config:
     config = copy.copy(config)
     config.trainer = copy.copy(config.trainer)
     config.trainer.max_iter = max_iter
+
+    def filled(_: object, value: Any) -> Any:
+        if not (isinstance(value, str) and value == LENGTH):
+            return rebuild(value, filled)
+        if max_iter is None:
+            raise ConfigError(f"scheduler uses {LENGTH}, and data without a length does not tell it; set that field")
+        return max_iter
+
+    config.scheduler = filled(None, config.scheduler)
     config.freeze()
     return config
 
@@ -189,6 +203,8 @@ def _build_steppers(trainer: "Trainer", config: Config, model: nn.Module, valida
                 f"{path_of('optimizer', name)} is a {type(optimizer).__name__}; "
                 "give a LazyCall of a torch optimizer (in YAML, a mapping with _target_)"
             )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigError("LBFGS evaluates the loss again within its step, which Onward does not; choose another")
         steppers[name] = Stepper(name, optimizer, parameters)
     nodes = by_name(config.scheduler)
     for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():

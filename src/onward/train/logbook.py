@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from onward import telemetry
 from onward.parallel.layout import Layout, Outcome, Scalar
-from onward.telemetry.recorder import active
 
 
 def as_scalar(value: Any) -> Scalar | None:
@@ -75,10 +75,10 @@ class Logbook:
         self._read()
         return {key: value for key, value in self._measured.items() if math.isfinite(value)}
 
-    def write(self, iteration: int) -> dict[str, float]:
+    def write(self) -> dict[str, float]:
         """Journal the values of this iteration that are not yet written, and return them."""
         self._read()
         row, self._unwritten, self._outcomes, self.due = self._unwritten, {}, [], False
         if row:
-            active.recorder.record("metrics", iteration=iteration, values=row)
+            telemetry.log(row)
         return row

@@ -1,18 +1,24 @@
 """The training loop."""
 
 import contextlib
+import functools
 import time
 
 from onward.config.units import Period
 from onward.data.feed import Batches
-from onward.parallel.layout import Outcome
+from onward.parallel.layout import Outcome, Scalar
 from onward.telemetry.names import Name
-from onward.telemetry.spans import Iteration, timed_span
+from onward.telemetry.phases import Iteration
+from onward.telemetry.session import active
+from onward.telemetry.spans import timed_span
+from onward.train.flops import FlopCounter
 from onward.train.job import Job
 from onward.train.parts import SINGLE
 from onward.train.progress import Display
 from onward.train.saving import Saver
 from onward.train.validation import validate
+
+_DATA_LOADING = Name.DATA_LOADING.value
 
 
 class Loop:
@@ -21,7 +27,8 @@ class Loop:
         self._display = Display(job.ctx.iteration, job.ctx.max_iter)
         every = self._config.validation_iter
         self._validate_every = None if every is None else Period.parse(every)
-        self._samples, self._busy_sec = 0, 0.0  # Since the last logged iteration.
+        self._samples = 0  # Of the iteration that is running.
+        self._flops = FlopCounter() if job.ctx.config.telemetry.flops_per_sample is None else None
 
     def run(self) -> None:
         job, saver = self._job, self._saver
@@ -40,12 +47,11 @@ class Loop:
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
         began, epoch_before = time.perf_counter(), ctx.epoch
-        with Iteration(ctx.iteration + 1):
+        with Iteration() as span:
             book.begin_iteration()
             job.hooks.fire("on_iteration_start")
-            count = job.sizes.micro_batches
-            factor = job.layout.accumulate(lambda index: self._forward(batches, index), count, updater.scaler.scale)
-            updater.unscale(factor)
+            updater.unscale(self._accumulate(batches))
+            span._samples = self._samples
             job.hooks.fire("on_before_update")
             book.note(self._rates())
             book.note({"grad_norm": updater.update(job.layout.gradient_norm)})
@@ -55,7 +61,6 @@ class Loop:
             updater.clear_gradients()
             ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
             job.validations.owed = self._validation_is_due(epoch_before)
-            self._busy_sec += time.perf_counter() - began
             self._log_if_due()
             job.hooks.fire("on_iteration_end")
             if book.due:
@@ -63,11 +68,23 @@ class Loop:
         job.stopper.note_iteration(time.perf_counter() - began)
         self._saver.note_iteration(epoch_before)
 
+    def _accumulate(self, batches: Batches) -> Scalar:
+        job, self._samples = self._job, 0
+        try:
+            forward = functools.partial(self._forward, batches)
+            return job.layout.accumulate(forward, job.sizes.micro_batches, job.updater.scaler.scale)
+        finally:
+            if self._flops is not None and (flops := self._flops.stop()):
+                active.session.settings.values["flops_per_sample"] = flops
+                active.session.meter.read_facts()
+
     def _forward(self, batches: Batches, index: int) -> Outcome:
         job = self._job
-        with timed_span(Name.DATA_LOADING):
+        with timed_span(_DATA_LOADING):
             batch = next(batches)
         self._samples += batch.samples
+        if self._flops is not None and index == job.sizes.micro_batches - 1:
+            self._flops.start(batch.samples)
         outcome = job.step.train(batch, job.ctx.iteration * job.sizes.micro_batches + index)
         job.logbook.note_outcome(outcome)
         return outcome
@@ -87,10 +104,7 @@ class Loop:
         job, iteration = self._job, self._job.ctx.iteration
         row: dict[str, float] = {}
         if iteration % self._config.logging_iter == 0 or job.logbook.due or job.validations.owed or job.finished:
-            if self._samples:
-                job.logbook.note({"samples_per_sec": self._samples / self._busy_sec})
-                self._samples, self._busy_sec = 0, 0.0
-            row = job.logbook.write(iteration)
+            row = job.logbook.write()
         self._display.iteration(iteration, row)
 
     def _validate_if_owed(self) -> bool:
@@ -101,5 +115,5 @@ class Loop:
             self._display.validation(job.ctx.iteration, scores)
             self._saver.note_validation()
         if scores is not None or job.logbook.due:
-            job.logbook.write(job.ctx.iteration)
+            job.logbook.write()
         return scores is not None

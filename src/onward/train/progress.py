@@ -58,7 +58,7 @@ class Display:
             self._shown.update({key: row[key] for key in _SHOWN if key in row})
             if now - self._printed >= _LINE_SEC or iteration == self._max_iter:
                 self._printed = now
-                values = format_values({key: value for key, value in row.items() if key != "samples_per_sec"})
+                values = format_values(row)
                 line = f"iteration {iteration}/{self._max_iter or '?'}  {values}  {self._pace(iteration, now)}"
                 logger.info("%s", line.rstrip(), extra={"log_only": self._bar is not None})
         if self._bar is not None and now - self._drawn >= _REDRAW_SEC:

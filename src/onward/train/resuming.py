@@ -6,6 +6,7 @@ import re
 import torch
 import yaml
 
+from onward import telemetry
 from onward.checkpoint.format import read_state
 from onward.checkpoint.store import Store
 from onward.config.describe import differences
@@ -13,8 +14,6 @@ from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Claim
-from onward.telemetry.names import Name
-from onward.telemetry.spans import timed_span
 from onward.train.job import Job
 
 logger = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ _HARMLESS = re.compile(
 def find_checkpoint(claim: Claim, store: Store, must: bool) -> Checkpoint | None:
     """The newest good one. None only for a run that has never saved."""
     if not store.is_empty:
-        with timed_span(Name.CHECKPOINT_LOAD):
+        with telemetry.checkpoint_load():
             return store.newest_good()
     if any(attempt.record.get("has_saved") for attempt in claim.earlier):
         raise RefusedError(
@@ -50,7 +49,7 @@ def last_trained(claim: Claim) -> Attempt | None:
 
 
 def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
-    with timed_span(Name.CHECKPOINT_LOAD):
+    with telemetry.checkpoint_load():
         job.restore(read_state(checkpoint, job.ctx.device, job.layout.rank), checkpoint.metrics)
     if job.finished and job.validations.last_iteration != job.ctx.iteration:
         job.validations.owed = True

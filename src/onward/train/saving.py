@@ -4,14 +4,13 @@ import logging
 import math
 import time
 
+from onward import telemetry
 from onward.checkpoint.store import Store
 from onward.checkpoint.tree import UnsavableError
 from onward.config.units import Period, parse_duration
 from onward.errors import OnwardError
 from onward.runs.attempts import Attempt
-from onward.telemetry.names import Name
-from onward.telemetry.recorder import active
-from onward.telemetry.spans import timed_span
+from onward.telemetry.session import active
 from onward.train.job import Job
 
 logger = logging.getLogger(__name__)
@@ -59,15 +58,17 @@ class Saver:
         if not self.changed:
             return
         began = time.perf_counter()
-        with timed_span(Name.CHECKPOINT_SAVE_SYNC):
+        with telemetry.checkpoint_save(iteration):
             try:
                 snapshot = job.snapshot()
             except UnsavableError as error:
                 raise OnwardError(str(error)) from None
-            active.recorder.flush(durable=True)  # A checkpoint never gets ahead of the history that led to it.
+            # A checkpoint never gets ahead of the history that led to it.
+            active.session.meter.rows.write(wait=True)
+            active.session.recorder.flush(durable=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
             checkpoint = self._store.commit(iteration, snapshot, scores, self._permanent)
-            active.recorder.record("saved", iteration=iteration, size_bytes=checkpoint.size_bytes)
+            telemetry.on_save_checkpoint_success(iteration, size_bytes=checkpoint.size_bytes)
             if "has_saved" not in self._attempt.record:
                 self._attempt.update(has_saved=True)
             self._store.prune()

@@ -23,8 +23,8 @@ class Sizes:
         if config.max_epochs is None:
             return cls(count, global_batch, config.max_iter, None)
         epochs = Fraction(str(config.max_epochs))  # In floats, 0.07 x 100 is more than 7.
-        if feed.length is not None:
-            iterations = math.ceil(epochs * feed.length / (global_batch or count))
+        if feed.epoch_size is not None:
+            iterations = math.ceil(epochs * feed.epoch_size / (global_batch or count))
             return cls(count, global_batch, min(iterations, config.max_iter or iterations), None)
         if epochs.denominator != 1:
             raise ConfigError(

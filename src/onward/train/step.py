@@ -26,7 +26,7 @@ class Step:
     def __init__(self, ctx: Context, get_batch: Callable[[Any, torch.device], Any]) -> None:
         self._ctx, self._get_batch = ctx, get_batch
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
-        self._training = self._validation = _training_function(ctx.config.step, ctx.model)
+        self._training = self._validation = _training_function(ctx.config.step, ctx.model, ctx.device)
         if hasattr(ctx.model, "validation_step"):
             self._validation = _method("validation_step")
 
@@ -57,7 +57,7 @@ class Step:
         return _outcome(output, batch.samples, logged)
 
 
-def _training_function(step: Any, model: nn.Module) -> _Function:
+def _training_function(step: Any, model: nn.Module, device: torch.device) -> _Function:
     if step is None:
         return _method("training_step") if hasattr(model, "training_step") else _ModelsOwnLoss(model)
     if is_lazy(step) and inspect.isfunction((call := Call(step, "step")).target) and call.missing():
@@ -65,6 +65,10 @@ def _training_function(step: Any, model: nn.Module) -> _Function:
     function = build(locate(step, "step"), "step")
     if isinstance(function, type) or not callable(function):
         raise ConfigError(f"step is {function!r}; give a function step(model, batch) or step(model, batch, ctx)")
+    if isinstance(function, nn.Module):
+        if {each for each in function.parameters() if each.requires_grad} - set(model.parameters()):
+            raise ConfigError("step has parameters, which would be neither trained nor saved; put them in the model")
+        function.to(device)
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     if "ctx" in signature.parameters and _binds(signature, 2, ctx=None):
         return lambda model, batch, ctx: function(model, batch, ctx=ctx)
@@ -123,6 +127,11 @@ def _class_names(value: object) -> list[str]:
 
 def _outcome(output: Any, samples: int, scalars: dict[str, Scalar]) -> Outcome:
     if isinstance(output, tuple) and len(output) == 2:
+        if isinstance(output[0], Tensor) and not output[0].ndim and output[0].requires_grad:
+            raise ConfigError(
+                "the step gave a pair that begins with a loss, but a pair is read as (outputs, loss); "
+                "return a mapping with the loss under 'loss'"
+            )
         extras = output[0] if isinstance(output[0], Mapping) else {}
         output = {**extras, "loss": output[1]}
     elif not isinstance(output, Mapping):

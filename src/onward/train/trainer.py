@@ -15,6 +15,7 @@ from onward.errors import ConfigError
 from onward.telemetry.recorder import clock
 from onward.train import parts
 from onward.train.attempt import Launch, run_attempt
+from onward.train.instruments import check_telemetry
 
 _BUILDERS = {
     "model": "build_model",
@@ -54,8 +55,10 @@ class Trainer:
             # A builder of the user's own may need nothing from the config, or add arguments to it.
             if getattr(getattr(self, builder), "__func__", None) is getattr(Trainer, builder).__func__:
                 parts.check_part(self.config, field)
+        locate(self.config.step, "step")
         check_calls(self.config.frozen_models, "frozen_models", {})
         check_calls(self.config.trainer.callbacks, "trainer.callbacks", {})
+        check_telemetry(self.config)
 
     def train(self) -> Result:
         """Start the run or go on with it, until it is finished or stopped."""

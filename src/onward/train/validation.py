@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
+from onward import telemetry
 from onward.data.loaders import empty
 from onward.errors import OnwardError
 from onward.parallel.layout import Outcome
-from onward.telemetry.names import Name
-from onward.telemetry.spans import timed_span
 from onward.train.job import Job
 
 
@@ -20,7 +19,7 @@ def validate(job: Job) -> dict[str, float] | None:
     ctx = job.ctx
     if job.stopper.during_validation(0.0):
         return None
-    with timed_span(Name.VALIDATION_LOOP):
+    with telemetry.validation_loop():
         undo = job.hooks.remember()
         with _evaluating(job):
             job.hooks.fire("on_validation_start")
@@ -48,7 +47,7 @@ def _outcomes(job: Job) -> list[Outcome] | None:
         for number, batch in enumerate(itertools.islice(batches, job.ctx.config.trainer.max_val_iter)):
             if job.stopper.during_validation(batch_sec):
                 return None
-            with timed_span(Name.VALIDATION_SINGLE_ITERATION):
+            with telemetry.validation_iteration():
                 outcomes.append(job.step.validate(batch, number))
             batch_sec = (time.perf_counter() - began) / (number + 1)
     if not outcomes:

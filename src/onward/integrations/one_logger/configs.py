@@ -1,0 +1,141 @@
+"""nv-one-logger's configs. A field `x_or_fn` takes a value or a function, and `.x` reads it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from pathlib import Path
+from typing import Any, Self
+
+from onward.errors import ConfigError
+from onward.telemetry.settings import Settings
+
+
+class OneLoggerError(ConfigError):
+    """The provider is used wrongly, or a config is not valid."""
+
+
+class CheckPointStrategy(StrEnum):
+    SYNC = "sync"
+    ASYNC = "async"
+
+
+class OneLoggerErrorHandlingStrategy(StrEnum):
+    PROPAGATE_EXCEPTIONS = "propagate_exceptions"
+    DISABLE_QUIETLY_AND_REPORT_METRIC_ERROR = "disable_quietly_and_report_metric_error"
+
+
+class ExportCustomizationMode(Enum):
+    EXPORT_ALL_SPANS = auto()
+    WHITELIST_SPANS = auto()
+    BLACKLIST_SPANS = auto()
+
+
+class _Config:
+    def __getattr__(self, name: str) -> Any:
+        if f"{name}_or_fn" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+        value = vars(self)[f"{name}_or_fn"]
+        return value() if callable(value) else value
+
+    def _check(self, *names: str, **settings: Any) -> None:
+        try:
+            Settings({name: vars(self)[f"{name}_or_fn"] for name in names}, **settings)
+        except ConfigError as error:
+            raise OneLoggerError(str(error)) from None
+
+    @classmethod
+    def _merged(cls, base: "Self | None", changes: Mapping[str, Any]) -> Self:
+        values = dict(vars(base)) if base is not None else {}
+        for name, change in changes.items():
+            old, inner = values.get(name), _NESTED.get(name)
+            if isinstance(change, Mapping) and inner is not None:
+                values[name] = inner._merged(old, change)
+            else:
+                values[name] = {**old, **change} if isinstance(old, Mapping) and isinstance(change, Mapping) else change
+        try:
+            return cls(**values)
+        except TypeError as error:
+            names = ", ".join(each.name for each in dataclasses.fields(cls))  # type: ignore[arg-type]
+            raise OneLoggerError(f"{error}; its fields are {names}") from None
+
+
+@dataclass(kw_only=True)
+class LoggerConfig(_Config):
+    """Where telemetry's own messages go, besides Python's logging."""
+
+    log_level: str = "INFO"
+    log_format: str = "%(name)s - %(levelname)s - %(message)s"
+    log_file_path_for_info: Path | str = "onelogger.log"
+    log_file_path_for_err: Path | str = "onelogger.err"
+
+
+@dataclass(kw_only=True)
+class TrainingTelemetryConfig(_Config):
+    perf_tag_or_fn: Any
+    global_batch_size_or_fn: Any
+    micro_batch_size_or_fn: Any = None
+    seq_length_or_fn: Any = None
+    flops_per_sample_or_fn: Any = None
+    train_iterations_target_or_fn: Any = None
+    train_samples_target_or_fn: Any = None
+    custom_metadata: Mapping[str, Any] | None = None
+    log_every_n_train_iterations: int = 50
+    save_checkpoint_strategy: CheckPointStrategy = CheckPointStrategy.SYNC
+    is_log_throughput_enabled_or_fn: Any = False
+    is_save_checkpoint_enabled_or_fn: Any = True
+    is_train_iterations_enabled_or_fn: Any = True
+    is_validation_iterations_enabled_or_fn: Any = True
+    is_test_iterations_enabled_or_fn: Any = True
+
+    def __post_init__(self) -> None:
+        self._check(
+            *(name for name in JOB_FIELDS if name != "flops_per_sample" or self.flops_per_sample_or_fn != 0),
+            log_every_n_train_iterations=self.log_every_n_train_iterations,
+            save_checkpoint_strategy=self.save_checkpoint_strategy,
+        )
+        if self.is_log_throughput_enabled_or_fn is True and not self.flops_per_sample_or_fn:
+            raise OneLoggerError("throughput is enabled, and needs FLOPs; set flops_per_sample_or_fn")
+
+
+@dataclass(kw_only=True)
+class OneLoggerConfig(_Config):
+    application_name: str
+    world_size_or_fn: Any
+    session_tag_or_fn: Any
+    is_baseline_run_or_fn: Any = False
+    custom_metadata: Mapping[str, Any] | None = None
+    enable_for_current_rank: bool = True
+    error_handling_strategy: OneLoggerErrorHandlingStrategy = OneLoggerErrorHandlingStrategy.PROPAGATE_EXCEPTIONS
+    logger_config: LoggerConfig | None = None
+    summary_data_schema_version: str = "1.0.0"
+    telemetry_config: TrainingTelemetryConfig | None = None
+
+    def __post_init__(self) -> None:
+        self._check("world_size")
+        if self.error_handling_strategy not in list(OneLoggerErrorHandlingStrategy):
+            choices = ", ".join(OneLoggerErrorHandlingStrategy)
+            raise OneLoggerError(f"error_handling_strategy is {self.error_handling_strategy!r}; choose from {choices}")
+        for name, kind in _NESTED.items():
+            if isinstance(given := getattr(self, name), Mapping):
+                setattr(self, name, kind._merged(None, given))
+
+
+@dataclass
+class ExporterConfig:
+    class_name: str
+    config: dict[str, Any] = field(default_factory=dict)
+    enabled: bool = True
+
+
+# Those that `onward.telemetry` knows by the same name.
+JOB_FIELDS = (
+    "perf_tag",
+    "global_batch_size",
+    "micro_batch_size",
+    "seq_length",
+    "flops_per_sample",
+    "train_iterations_target",
+    "train_samples_target",
+)
+_NESTED: dict[str, type[_Config]] = {"telemetry_config": TrainingTelemetryConfig, "logger_config": LoggerConfig}

@@ -1,0 +1,40 @@
+"""The sums of one rank in one attempt, from one pass over its journal."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from onward.report.ledger import ENTRIES, pieces
+from onward.report.timeline import Life
+from onward.telemetry.tallies import Times
+
+
+@dataclass
+class Account:
+    """Times are nanoseconds."""
+
+    life: Life
+    ledger: dict[str, int]
+    first_wait: int  # The part of the data wait that is the loader's start.
+    kept: list[int]  # The time of each iteration that the run kept.
+    spans: dict[str, Times]  # By name.
+
+    @classmethod
+    def of(cls, life: Life) -> "Account":
+        iterations = life.journal.iterations
+        ledger, first_wait = dict.fromkeys(ENTRIES, 0), 0
+        first_end = iterations.ends[0] if iterations else life.end
+        for start, end, entry in pieces(life):
+            ledger[entry] += end - start
+            if end <= first_end and entry == "data_wait":
+                first_wait += end - start
+        kept = [end - start for (_, start, end), is_kept in zip(iterations, life.kept_flags, strict=True) if is_kept]
+        spans: dict[str, Times] = defaultdict(Times)
+        for _, name, start, end, _ in life.every_span():
+            spans[name].add(end - start)
+        return cls(life, ledger, first_wait, kept, dict(spans))
+
+    def time_in(self, *names: str) -> int:
+        return sum(self.spans[name].total for name in names if name in self.spans)
+
+    def count_of(self, *names: str) -> int:
+        return sum(self.spans[name].count for name in names if name in self.spans)

@@ -1,0 +1,157 @@
+"""What to change about a run, and the time that it would have saved.
+
+Each finding needs both a share of the run and some seconds, so that a short healthy run gets none.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from onward.report.account import Account
+from onward.report.performance import SAVES
+from onward.report.ranks import RankSums, straggler
+from onward.report.timeline import Life
+from onward.report.wording import counted, duration
+from onward.telemetry.names import LIBRARY_IMPORT, Name
+
+_Found = Iterator[tuple[str, float, str]]  # Kind, seconds to be saved, and the advice.
+
+_BUILDING = {
+    Name.DATA_LOADER_INIT: "building the loaders; cache what they compute",
+    Name.MODEL_INIT: "building the model; leave out weights that the checkpoint replaces",
+    Name.OPTIMIZER_INIT: "building the optimizer",
+    Name.DIST_INIT: "connecting the ranks; check the network and the launcher",
+    Name.COMPILATION: "compiling; keep the compiler's cache on a disk that outlives the job",
+    Name.CHECKPOINT_LOAD: "loading the checkpoint; keep it on a faster disk",
+}
+_USUAL_IMPORT_SEC = 30
+_JOURNAL_LAG_NS = 0.5e9
+
+
+def find(accounts: list[Account], ranks: list[RankSums], totals: dict[str, float]) -> list[dict[str, Any]]:
+    """The most valuable first. `totals` is the ledger in seconds."""
+    checks = (_starved_loader, _saves, _slow_startup, _slowdown, _repeated_crash)
+    found = [*(each for check in checks for each in check(accounts, totals)), *_straggler(ranks)]
+    return [
+        {"kind": kind, "message": f"{advice}. That would have saved about {duration(saved)}.", "saves_sec": saved}
+        for kind, saved, advice in sorted(found, key=lambda each: -each[1])
+    ]
+
+
+def _running(totals: dict[str, float]) -> float:
+    return sum(totals.values()) - totals["downtime"]
+
+
+def _starved_loader(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    wait = totals["data_wait"] - sum(account.first_wait for account in accounts) / 1e9
+    iterations = sum(len(account.kept) for account in accounts)
+    # Under 2 ms, fetching a batch from a worker would cost nearly as much.
+    if wait >= max(1.0, 0.002 * iterations) and (share := wait / (wait + totals["productive"])) >= 0.1:
+        remedy = "Raise dataloader_train.num_workers, or make samples cheaper to load"
+        if accounts[-1].life.own_loop:
+            remedy = "Give the loader more workers; if that time is something else, put a timed_span round it"
+        mean = duration(wait / (iterations or 1))
+        yield "starved_loader", wait, f"Training waits for data {share:.0%} of the time, {mean} an iteration. {remedy}"
+
+
+def _saves(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    """By Young's rule, the best interval is sqrt(2 x the cost of a save x the time between failures)."""
+    training = totals["productive"] + totals["data_wait"] + totals["lost_work"]
+    iterations = sum(len(account.life.kept_flags) for account in accounts)
+    if not iterations or not training:
+        return
+    count, blocked = sum(account.count_of(*SAVES) for account in accounts), totals["checkpoint_save"]
+    losses = [account.ledger["lost_work"] / 1e9 for account in accounts if not all(account.life.kept_flags)]
+    cost, interval, failures = blocked / (count or 1), training / (count or 1), len(losses)
+    best = math.sqrt(2 * cost * training / failures) if failures else 100 * cost
+    best = max(best if count else training / (10 * failures or 1), training / iterations)
+    least, own_loop = max(1.0, 0.05 * _running(totals)), accounts[-1].life.own_loop
+    remedy = f"Save about every {duration(best)}" if own_loop else f"Set checkpoint.save_interval={_setting(best)}"
+    if interval < best and blocked >= least and count >= len(accounts) + 2:
+        saved = blocked * (1 - interval / best) - failures * (best - interval) / 2
+        story = f"{counted(count, 'save')}, one every {duration(interval)}, held training up for {duration(blocked)}"
+        remedy += "" if own_loop else ", drop checkpoint.save_iter, and validate no more often than that"
+        yield "frequent_saves", saved, f"{story}. {remedy}"
+    elif interval > best and sum(losses) >= least:
+        saved = sum(losses) - failures * best / 2 - cost * (training / best - count)
+        if saved >= least / 2:
+            story = f"{duration(sum(losses))} of work was lost, unsaved, in {counted(failures, 'attempt')}"
+            yield "rare_saves", saved, f"{story}. {remedy}"
+
+
+def _setting(seconds: float) -> str:
+    return f"{math.ceil(seconds)}s" if seconds < 180 else f"{round(seconds / 60)}m"
+
+
+def _slow_startup(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    whole = totals["startup"] + totals["checkpoint_load"]
+    imports = [account.time_in(LIBRARY_IMPORT) / 1e9 for account in accounts]
+    usual = sum(min(each, _USUAL_IMPORT_SEC) for each in imports)
+    if (avoidable := whole - usual) < max(2.5, len(accounts), 0.05 * _running(totals)):
+        return
+    parts = {what: sum(account.time_in(name) for account in accounts) / 1e9 for name, what in _BUILDING.items()}
+    parts["importing libraries; put the environment on a local disk"] = sum(imports) - usual
+    where = "in code without a span of its own" if accounts[-1].life.own_loop else "in the config file and its imports"
+    parts[f"{where}; do less there"] = avoidable - sum(parts.values())
+    what, each = max(parts, key=parts.__getitem__), len(accounts)
+    story = f"An attempt takes {duration(whole / each)} to start, {duration(parts[what] / each)} of it {what}"
+    yield "slow_startup", parts[what], story
+
+
+def _slowdown(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    slowed = []
+    for account in accounts:
+        times, quarter = account.kept, len(account.kept) // 4
+        if quarter >= 5:
+            medians = [statistics.median(times[n * quarter : (n + 1) * quarter]) / 1e9 for n in range(4)]
+            first, last = medians[0], medians[-1]
+            if last >= 1.3 * first and last >= 0.9 * max(medians):  # It did not recover.
+                slowed.append((sum(max(0, each - first) for each in medians) * quarter, first, last, account))
+    if (lost := sum(each[0] for each in slowed)) >= max(1.0, 0.05 * _running(totals)):
+        _, first, last, account = max(slowed, key=lambda each: each[0])
+        story = (
+            f"In attempt {account.life.attempt.number}, iterations slowed from {duration(first)} to {duration(last)}"
+        )
+        yield "slowdown", lost, f"{story}. Look for a list or cache that grows, throttling, or a neighbour's load"
+
+
+def _straggler(ranks: list[RankSums]) -> _Found:
+    if found := straggler(ranks):
+        worst, where, excess = found
+        story = f"Rank {worst.rank} on {worst.host} takes {duration(excess / 1e9)} longer an iteration {where}"
+        remedy = "Check its machine and its share of the data, or leave that machine out"
+        yield "straggler", excess * worst.iterations / 1e9, f"{story} than the others. {remedy}"
+
+
+def _place_of_death(life: Life) -> range:
+    """The iterations that it may have died in. 0 stands for the start-up."""
+    if life.end_iteration is None:
+        return range(1)
+    first, ends = life.end_iteration + 1, life.journal.iterations.ends[-1000:]
+    if life.end_reason == "error":
+        return range(first, first + 1)
+    unwritten = sum(end > life.end - _JOURNAL_LAG_NS for end in ends)  # At the pace that it last had.
+    return range(first, first + unwritten + 1)
+
+
+def _repeated_crash(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    groups: list[tuple[range, list[Account]]] = []
+    for account in accounts:
+        if account.life.end_reason in ("error", "crashed"):
+            place = _place_of_death(account.life)
+            shared = range(max(place.start, groups[-1][0].start), min(place.stop, groups[-1][0].stop)) if groups else ()
+            redone = groups and (account.life.start_iteration or 0) <= groups[-1][0].start
+            if shared and redone:
+                groups[-1] = (range(shared[0], shared[-1] + 1), [*groups[-1][1], account])
+            else:
+                groups.append((place, [account]))
+    for place, group in groups:
+        if len(group) > 1:
+            where = f"{'at' if len(place) == 1 else 'near'} iteration {place.start:,}" if place.start else "in start-up"
+            detail = group[-1].life.attempt.record.get("end_detail")
+            cause = f"with {detail[:200]}" if detail else "without a word, as when memory runs out"
+            remedy = "Running it again will not help: look at that batch and at the attempt's log"
+            wasted = sum(sum(each.ledger.values()) - each.ledger["productive"] for each in group[1:]) / 1e9
+            remedy = remedy if place.start else "Look at the attempt's log"
+            yield "repeated_crash", wasted, f"{len(group)} attempts died {where}, the last {cause}. {remedy}"

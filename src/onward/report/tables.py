@@ -1,0 +1,49 @@
+"""The report's tables as text, for the terminal and the page alike. A title that begins with `>` is aligned right."""
+
+from typing import Any
+
+from onward.report.wording import amount, counted, duration, moment, size
+
+ATTEMPT_COLUMNS = (">attempt", "started", ">lasted", ">from", ">to", ">lost", "ended by")
+SPAN_COLUMNS = ("span", ">count", ">total", ">mean")
+
+_RATES = {"samples_per_sec": "samples/s", "tokens_per_sec": "tokens/s", "tflops_per_sec": "TFLOP/s a device"}
+
+
+def attempt_row(attempt: dict[str, Any]) -> list[str]:
+    counts = (attempt[key] for key in ("start_iteration", "end_iteration", "lost_iterations"))
+    ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:200]})" if attempt["end_detail"] else "")
+    if attempt["open_spans"]:
+        ending += f" in {attempt['open_spans'][-1][:200]}"
+    times = moment(attempt["started_at"]), duration(attempt["wall_sec"])
+    return [str(attempt["number"]), *times, *("-" if each is None else f"{each:,}" for each in counts), ending]
+
+
+def span_row(span: dict[str, Any]) -> list[str]:
+    total = span["total_sec"]
+    return [span["name"][:200], f"{span['count']:,}", duration(total), duration(total / span["count"])]
+
+
+def performance_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    found, lines = report["performance"], dict[str, list[str]]()
+
+    def add(label: str, key: str, template: str, form: Any) -> None:
+        if key in found:
+            lines.setdefault(label, []).append(template.format(form(found[key])))
+
+    add("iteration", "iteration_time_p50_sec", "p50 {}", duration)
+    add("iteration", "iteration_time_p99_sec", "p99 {}", duration)
+    for key, unit in _RATES.items():
+        add("throughput", key, f"{{}} {unit}", amount)
+    add("throughput", "mfu", "MFU {:.1%}", float)
+    add("peak memory", "peak_memory_bytes", "{}", size)
+    add("peak memory", "peak_gpu_memory_bytes", "{} on the GPU", size)
+    add("checkpoints", "saves", "{}", lambda count: counted(count, "save"))
+    add("checkpoints", "save_time_avg_sec", "blocking for {} each", duration)
+    add("checkpoints", "checkpoint_size_bytes", "{}", size)
+    add("tag", "perf_tag", "{}", lambda tag: tag if isinstance(tag, str) else ", ".join(tag))
+    if len(report["ranks"]) > 1:
+        lines["ranks"] = [f"{len(report['ranks']):,}"]
+    if report["dropped"]:
+        lines["dropped"] = [f"{counted(count, 'record')} by {name}" for name, count in report["dropped"].items()]
+    return [(label, ", ".join(parts)) for label, parts in lines.items()]

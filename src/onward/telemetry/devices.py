@@ -1,0 +1,63 @@
+"""What telemetry asks of the machine. It uses torch only if the program has loaded it."""
+
+import numbers
+import os
+import resource
+import sys
+from typing import Any
+
+
+def _cuda() -> Any:
+    """`torch.cuda`, if the program uses it. Asking torch whether it is available would break forked children."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if hasattr(cuda, "is_initialized") and cuda is not None and cuda.is_initialized() else None
+
+
+def gpu_name() -> str | None:
+    return cuda.get_device_name() if (cuda := _cuda()) else None
+
+
+def peak_memory() -> dict[str, int]:
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    if cuda := _cuda():
+        peaks["peak_gpu_memory_bytes"] = cuda.max_memory_allocated()
+    return peaks
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    distributed: Any = sys.modules.get("torch.distributed")
+    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for names in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal():
+            return int(rank), max(int(size) if size.isdecimal() else 0, int(rank) + 1)
+    return 0, 1
+
+
+class Arriving:
+    """A number on its way from a GPU, for which nobody waits."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True)
+        self._copied = sys.modules["torch"].cuda.current_stream(tensor.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return bool(self._copied.query())
+
+    def __float__(self) -> float:
+        self._copied.synchronize()
+        return float(self._copy)
+
+
+def as_number(key: str, value: Any) -> float | Arriving:
+    if key != "iteration":
+        if isinstance(value, float | numbers.Real):
+            return float(value)
+        if hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", ())):
+            if getattr(value, "is_cuda", False):
+                return Arriving(value)
+            if isinstance(number := value.item(), numbers.Real):
+                return float(number)
+    raise TypeError("give one number, under any key but 'iteration'")

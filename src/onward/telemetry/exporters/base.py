@@ -1,0 +1,77 @@
+"""What an exporter is given, and what it can implement."""
+
+import importlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onward.errors import ConfigError
+from onward.telemetry.attributes import Event
+
+if TYPE_CHECKING:
+    from onward.telemetry.spans import Span
+
+
+@dataclass
+class RunInfo:
+    id: str  # 32 hexadecimal digits, the same in every attempt.
+    name: str
+    directory: Path
+    attempt: int
+    rank: int
+    config: dict[str, Any] = field(default_factory=dict)
+    end_reason: str | None = None  # Set before `close`.
+
+
+class Exporter:
+    """Override what you need. One thread of its own makes all calls, so they may be slow, and may fail.
+
+    A span is given as a copy, as it was at that moment.
+    """
+
+    run: RunInfo  # Set before `initialize`.
+    every_rank = True  # Or only rank 0.
+    close_timeout_sec = 3.0  # How long the end of an attempt waits for it.
+
+    def initialize(self) -> None:
+        """First, in each attempt."""
+
+    def export_start(self, span: "Span") -> None:
+        pass
+
+    def export_stop(self, span: "Span") -> None:
+        pass
+
+    def export_event(self, event: Event, span: "Span") -> None:
+        pass
+
+    def export_error(self, event: Event, span: "Span") -> None:
+        """An exception has left the span."""
+
+    def export_telemetry_data_error(self, error: Event) -> None:
+        """Telemetry itself has had a fault, so its data may be incomplete."""
+
+    def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
+        """Logged and derived values. After a crash, iterations that were lost come again."""
+
+    def flush(self) -> None:
+        """Several times a second, after what was queued."""
+
+    def close(self) -> None:
+        """Last."""
+
+
+def library(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"the {extra} exporter cannot import {error.name or module}; install it with: pip install 'onward[{extra}]'"
+        ) from None
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat

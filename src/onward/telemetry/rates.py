@@ -1,0 +1,62 @@
+"""From counts and times to rates. The meter and the readers of a journal share this arithmetic."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first pattern that matches counts.
+_PEAKS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "G?H200|H100": 989,
+    "A100": 312,
+    "A40": 149.7,
+    "A10G": 70,
+    "A10": 125,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "V100-PCIE": 112,
+    "V100": 125,
+    "T4": 65,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+    "MI300X|MI325X": 1307,
+}
+
+
+def peak_flops_of(device_name: str) -> float | None:
+    return next((peak * 1e12 for name, peak in _PEAKS.items() if re.search(rf"\b({name})\b", device_name)), None)
+
+
+def percentile(ordered: Sequence[int], share: float) -> int:
+    """By nearest rank, so it is always a value that was measured."""
+    return ordered[max(0, math.ceil(round(share * len(ordered), 9)) - 1)]
+
+
+class Window(NamedTuple):
+    """A stretch of iterations. Times are nanoseconds."""
+
+    iterations: int
+    samples: float
+    elapsed: int  # With the time between the iterations, but without validation and saves.
+    p50: int
+    p99: int
+
+    def rates(self, facts: Mapping[str, Any]) -> dict[str, float]:
+        """All that follows from the facts that are known of the job."""
+        values = {"iteration_time_p50_sec": self.p50 / 1e9, "iteration_time_p99_sec": self.p99 / 1e9}
+        if not (self.samples and self.elapsed):
+            return values
+        rate = values["samples_per_sec"] = self.samples / (self.elapsed / 1e9)
+        if length := facts.get("seq_length"):
+            values["tokens_per_sec"] = rate * length
+        if flops := facts.get("flops_per_sample"):
+            per_device = rate * flops / (facts.get("world_size") or 1)
+            values["tflops_per_sec"] = per_device / 1e12
+            if peak := facts.get("peak_flops"):
+                values["mfu"] = per_device / peak
+        return values

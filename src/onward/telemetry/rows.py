@@ -1,0 +1,76 @@
+"""Logged values on their way to the journal and the exporters, each row with the pace since the one before."""
+
+import threading
+from collections import deque
+from typing import TYPE_CHECKING
+
+from onward.telemetry.devices import Arriving
+from onward.telemetry.rates import Window
+from onward.telemetry.tallies import OpenWindow
+
+if TYPE_CHECKING:
+    from onward.telemetry.session import Session
+
+Values = dict[str, float | Arriving]
+
+
+class Rows:
+    def __init__(self, session: "Session") -> None:
+        self.loss: float | None = None  # The latest.
+        self._session = session
+        self._lock = threading.RLock()
+        self._window = OpenWindow()  # Since the last row.
+        self._pace = OpenWindow()  # For a loop that logs nothing.
+        self._has_logged = False
+        self._held: Values = {}  # Logged within the iteration that is running.
+        self._unwritten: deque[tuple[int, Values, Window | None]] = deque()
+
+    def log(self, values: Values) -> None:
+        with self._lock:
+            self._has_logged = True
+            if self._session.meter.in_iteration:
+                self._held.update(values)
+            else:
+                self._add(values)
+
+    def forget_held(self) -> None:
+        self._held = {}
+
+    def end_iteration(self, time: int, elapsed: int, samples: int, due: bool) -> None:
+        with self._lock:
+            self._window.add(time, elapsed, samples)
+            if self._held:
+                values, self._held = self._held, {}
+                self._add(values)
+            elif self._unwritten:
+                self.write()
+            elif not self._has_logged:
+                self._pace.add(time, elapsed, samples)
+                if due:
+                    self.note_pace()
+
+    def note_pace(self) -> None:
+        if not self._has_logged and (window := self._pace.take()):
+            self._publish("pace", self._session.meter.iteration, {}, window)
+
+    def _add(self, values: Values) -> None:
+        self._unwritten.append((self._session.meter.iteration, values, self._window.take()))
+        self.write()
+
+    def write(self, *, wait: bool = False) -> None:
+        """In order, as far as the numbers have arrived from the GPU."""
+        with self._lock:
+            while self._unwritten:
+                iteration, values, window = self._unwritten[0]
+                if not wait and any(type(each) is Arriving and not each.has_arrived() for each in values.values()):
+                    return
+                self._unwritten.popleft()
+                self._publish("metrics", iteration, {key: float(each) for key, each in values.items()}, window)
+
+    def _publish(self, kind: str, iteration: int, values: dict[str, float], window: Window | None) -> None:
+        session, meter = self._session, self._session.meter
+        self.loss = values.get("loss", self.loss)
+        session.recorder.record(kind, iteration=iteration, values=values, window=window)
+        if session.dispatcher:
+            derived = {**window.rates(meter.facts), **meter.memory} if window else {}
+            session.dispatcher.send("export_metrics", iteration, {**derived, **values})
