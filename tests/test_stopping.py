@@ -198,6 +198,12 @@ def test_an_error_in_the_users_code_keeps_its_traceback_and_the_run(monkeypatch)
     assert_same_run("job", "reference")
 
 
+def test_the_life_of_a_shell_before_its_exec_is_not_the_attempts():
+    began = time.time()
+    subprocess.run(["sh", "-c", 'sleep 2; exec "$0" -m onward run "$1"', sys.executable, write_job()], check=True)
+    assert report("job")["attempts"][0]["started_at"] > began + 1.9
+
+
 def test_a_terminal_gets_a_bar_with_rate_and_time_left():
     config = write_job("max_iter=30", "config.dataloader_train.dataset.delay = 0.01")
     ours, theirs = pty.openpty()

@@ -4,6 +4,7 @@ The public API is the `__all__` of `onward`, `onward.optim`, `onward.telemetry` 
 `onward.integrations`. Every other module is private.
 """
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from onward.train.trainer import Result, Trainer
 
 __version__ = "0.1.0"
+
+_LOADED_AT = time.perf_counter()  # For the command, whose attempt starts with its process.
 
 __all__ = [
     "Callback",

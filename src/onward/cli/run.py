@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import onward
 from onward.errors import OnwardError
 from onward.telemetry.recorder import clock
 from onward.train.signals import StopSignals
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 EXIT_STOPPED = 75  # EX_TEMPFAIL
 EXIT_INTERRUPTED = 130
 
+_INTERPRETER_SEC = 1.0
 _EXIT_SEC = 1.5  # What Python takes to unload torch, with some to spare.
 
 
@@ -109,10 +111,12 @@ def _seed_in(overrides: list[str]) -> int:
 
 
 def _age_of_process() -> int:
-    """In nanoseconds. Where the system does not say, the interpreter's own start is left out."""
+    """In nanoseconds, with the interpreter's own start where the system tells it."""
+    least = time.perf_counter() - onward._LOADED_AT
     try:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     except (OSError, ValueError, AttributeError, IndexError):
-        return 0
-    return max(0, int(age * 1e9))
+        age = least
+    # A process that a shell became through `exec` is as old as that shell.
+    return int((age if least < age < least + _INTERPRETER_SEC else least) * 1e9)

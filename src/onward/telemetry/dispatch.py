@@ -9,6 +9,7 @@ from typing import Any
 
 from onward.errors import one_line
 from onward.telemetry.exporters.base import Exporter, RunInfo
+from onward.telemetry.randomness import own_randomness
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class _Lane(threading.Thread):
             self._refused += 1
             self._warn("cannot keep up")
 
+    @own_randomness()
     def run(self) -> None:
         while True:
             last = self.closing.is_set()

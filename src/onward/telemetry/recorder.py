@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 clock = time.perf_counter_ns
 
+MOST_UNWRITTEN = 3 * 50_000  # Values in a track.
+
 _WRITE_EVERY_SEC = 0.4
+_CATCH_UP_SEC = 0.2
 
 # Without the newest of each of these, the rest of a journal could not be understood.
 _VITAL = frozenset({"begin", "application", "loop", "settings", "saved", "end"})
@@ -62,6 +65,9 @@ class Recorder:
     def flush(self, *, durable: bool = False) -> None:
         """Write what has been recorded so far."""
 
+    def catch_up(self, track: Track) -> None:
+        """The track has grown too long."""
+
     def close(self) -> None:
         """Write the rest, and stop."""
 
@@ -78,7 +84,8 @@ class JournalRecorder(Recorder):
         self._encoder = Encoder()
         self._records: list[dict[str, Any]] = []
         self._lock = threading.RLock()
-        self._closing = threading.Event()
+        self._closing = False
+        self._wake, self._written = threading.Event(), threading.Event()
         self.record("begin", epoch_offset=self.epoch_offset, pid=os.getpid(), host=socket.gethostname())
         self._writer = threading.Thread(target=self._write_often, name="onward-journal", daemon=True)
         self._writer.start()
@@ -92,9 +99,18 @@ class JournalRecorder(Recorder):
         self._records.append({"type": kind, "time": clock() if at is None else at, **fields})
 
     def _write_often(self) -> None:
-        self.flush()
-        while not self._closing.wait(_WRITE_EVERY_SEC):
+        while not self._closing:
             self.flush()
+            self._written.set()
+            self._wake.wait(_WRITE_EVERY_SEC)
+            self._wake.clear()
+
+    def catch_up(self, track: Track) -> None:
+        """A busy thread can keep the writer from the interpreter's lock for long, so it gives way."""
+        self._written.clear()
+        self._wake.set()
+        if not self._written.wait(_CATCH_UP_SEC) and len(track.spans) > MOST_UNWRITTEN:
+            self._count_dropped(len(_drain(track.spans)) // 3, "the disk is too slow")
 
     def flush(self, *, durable: bool = False) -> None:
         with self._lock:
@@ -132,17 +148,18 @@ class JournalRecorder(Recorder):
                 os.ftruncate(self._descriptor, self._size)
         self._encoder.forget()
         vital = {record["type"]: record for record in records if record["type"] in _VITAL}
-        lost = count - len(vital) - sum(record["type"] == "dropped" for record in records)
-        if lost and not self.dropped:
-            logger.warning("cannot write the telemetry journal (%s); training goes on without it", error)
-        self.dropped += lost
-        self._records[:0] = [
-            *vital.values(),
-            {"type": "dropped", "time": clock(), "by": "journal", "count": self.dropped},
-        ]
+        self._records[:0] = vital.values()
+        self._count_dropped(count - len(vital) - sum(record["type"] == "dropped" for record in records), str(error))
+
+    def _count_dropped(self, count: int, why: str) -> None:
+        if count and not self.dropped:
+            logger.warning("cannot write the telemetry journal (%s); training goes on without it", why)
+        self.dropped += count
+        self.record("dropped", by="journal", count=self.dropped)
 
     def close(self) -> None:
-        self._closing.set()
+        self._closing = True
+        self._wake.set()
         self._writer.join()
         self.flush(durable=True)
         if self.dropped:

@@ -47,6 +47,7 @@ class Saves:
     def succeed(self, step: int, at: int, size_bytes: int | None) -> dict[str, Any]:
         session, work = self._session, self._due.pop(step, {})
         session.recorder.record("saved", at, iteration=work.pop("holds", step), size_bytes=size_bytes)
+        session.recorder.flush()  # Or a crash just now would leave a gap between the journal and the checkpoint.
         now, began = session.msec_of(at) / 1e3, session.meter.loop_began
         self._successes += 1
         self._first_success = self._first_success or now

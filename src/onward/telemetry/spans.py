@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 from onward.telemetry.attributes import Attributes, Event, error_event
 from onward.telemetry.names import as_text
-from onward.telemetry.recorder import Track, clock
+from onward.telemetry.recorder import MOST_UNWRITTEN, Track, clock
 from onward.telemetry.session import active
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,8 +47,11 @@ class Span:
         if self._end is None:
             end = self._end = clock()
             track = self._track
-            track.spans.extend((self.name, self._start, end))
+            spans = track.spans
+            spans.extend((self.name, self._start, end))
             track.open.remove(self)
+            if len(spans) > MOST_UNWRITTEN:
+                track.session.recorder.catch_up(track)
             if self._detailed or error is not None:
                 self._conclude(error)
 

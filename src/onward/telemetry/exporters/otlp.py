@@ -1,7 +1,9 @@
 """OpenTelemetry, over OTLP/HTTP."""
 
 import importlib
+import logging
 import re
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -40,12 +42,28 @@ class OpenTelemetryExporter(Exporter):
 
     def initialize(self) -> None:
         run, base = self.run, self._endpoint
+        self._thread, self._complaint = threading.get_ident(), ""
+        for logger in self._loggers():
+            logger.addFilter(self._keep_complaint)
         facts = {"run.id": run.id, "run.name": run.name, "attempt": run.attempt, "rank": run.rank}
         named = {"service.name": self._service, **{f"onward.{key}": value for key, value in facts.items()}}
         self._resource = self._resources.Resource.create(named)
         self._trace_id = uuid.uuid5(uuid.NAMESPACE_OID, run.id).int
         self._span_sink = self._trace_exporter.OTLPSpanExporter(base and f"{base}/v1/traces", timeout=_TIMEOUT_SEC)
         self._point_sink = self._metric_exporter.OTLPMetricExporter(base and f"{base}/v1/metrics", timeout=_TIMEOUT_SEC)
+
+    def _loggers(self) -> list[logging.Logger]:
+        return [logging.getLogger(module.__name__) for module in (self._trace_exporter, self._metric_exporter)]
+
+    def _keep_complaint(self, record: logging.LogRecord) -> bool:
+        """The library logs every retry. One warning, which gives its reason, is enough."""
+        if record.thread == self._thread and record.levelno >= logging.WARNING:
+            self._complaint = self._complaint or record.getMessage()
+        return record.thread != self._thread
+
+    def _check(self, result: Any) -> None:
+        if result.name != "SUCCESS":
+            raise ConnectionError(f"the collector did not take the data: {self._complaint}")
 
     def _context(self, span_id: str | None) -> Any:
         sampled = self._api.TraceFlags(self._api.TraceFlags.SAMPLED)
@@ -95,20 +113,19 @@ class OpenTelemetryExporter(Exporter):
         spans, points, self._spans, self._points = self._spans, self._points, [], defaultdict(list)
         kinds = self._metrics
         for start in range(0, len(spans), _BATCH):
-            _check(self._span_sink.export(spans[start : start + _BATCH]))
+            self._check(self._span_sink.export(spans[start : start + _BATCH]))
         if points:
             gauges = [kinds.Metric(name, "", "", kinds.Gauge(each)) for name, each in points.items()]
             scoped = kinds.ScopeMetrics(self._scope, gauges, "")
-            _check(self._point_sink.export(kinds.MetricsData([kinds.ResourceMetrics(self._resource, [scoped], "")])))
+            self._check(
+                self._point_sink.export(kinds.MetricsData([kinds.ResourceMetrics(self._resource, [scoped], "")]))
+            )
 
     def close(self) -> None:
         self._span_sink.shutdown()
         self._point_sink.shutdown()
-
-
-def _check(result: Any) -> None:
-    if result.name != "SUCCESS":
-        raise ConnectionError("the collector did not take the data")
+        for logger in self._loggers():
+            logger.removeFilter(self._keep_complaint)
 
 
 def _time_of(event: Event) -> int:

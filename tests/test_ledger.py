@@ -1,0 +1,317 @@
+"""The ledger and the findings, against sums done by hand."""
+
+import json
+import re
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import command, launch, report
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from timelines import at, attempt, span
+
+from onward import telemetry
+
+
+def kinds(run="run"):
+    return {finding["kind"]: finding for finding in report(run)["findings"]}
+
+
+def test_two_attempts_by_hand():
+    with attempt(0, error="boom", global_batch_size=8) as life:
+        life.spend("model_init", 5)
+        life.loop(0)
+        life.iterate(10, 1, wait=0.25)
+        life.save(2)
+        life.iterate(4, 1, wait=0.25)
+    assert (report("run")["iteration"], report("run")["lost_iterations"]) == (10, 4)
+    with attempt(60, global_batch_size=8) as life:
+        life.now += 3
+        life.spend("load_checkpoint", 1.5)
+        life.loop(10)
+        life.iterate(10, 1, wait=0.25)
+        life.spend("validation", 3)
+        life.spend("testing", 1)
+        life.save(2)
+        life.now += 0.5
+    summary = report("run")
+    assert summary["time_sec"] == {
+        "productive": 20,
+        "data_wait": 5,
+        "lost_work": 5,
+        "startup": 8,
+        "checkpoint_load": 1.5,
+        "checkpoint_save": 4,
+        "validation": 4,
+        "downtime": 35.5,
+        "other": 0.5,
+    }
+    assert (summary["wall_sec"], summary["goodput"]) == (83.5, 20 / 83.5)
+    assert (summary["status"], summary["iteration"], summary["lost_iterations"]) == ("finished", 20, 4)
+    assert [(each["start_iteration"], each["end_iteration"]) for each in summary["attempts"]] == [(0, 14), (10, 20)]
+    assert summary["performance"]["samples_per_sec"] == 8 / 1.25
+
+
+def test_a_background_save_protects_only_once_it_has_succeeded():
+    with attempt(0, error="boom", save_checkpoint_strategy="async") as life:
+        life.loop(0)
+        life.iterate(3, 1)
+        life.spend("save_checkpoint", 0.5, 3)
+        life.iterate(3, 1)
+        telemetry.on_save_checkpoint_success(3, at(life.now))
+        life.spend("save_checkpoint", 0.5, 6)
+    summary = report("run")
+    assert (summary["iteration"], summary["time_sec"]["lost_work"], summary["time_sec"]["checkpoint_save"]) == (3, 3, 1)
+
+
+def test_a_loop_that_goes_back_within_an_attempt_loses_that_work():
+    with attempt(0) as life:
+        for start, count in ((0, 5), (2, 2)):
+            life.loop(start)
+            for _ in range(count):
+                life.iterate(1, 1)
+                telemetry.log(start=start)
+            telemetry.on_train_end(at(life.now))
+    assert (report("run")["iteration"], report("run")["time_sec"]["lost_work"]) == (4, 3)
+    assert [json.loads(line)["start"] for line in command("metrics", "run").out.splitlines()] == [0, 0, 2, 2]
+
+
+ENTRY_OF = {"validation": "validation", "testing": "validation", "load_checkpoint": "checkpoint_load"}
+TENTHS = st.integers(0, 30)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(TENTHS, TENTHS, st.lists(st.tuples(st.sampled_from([*ENTRY_OF, "step"]), TENTHS))), max_size=3)
+)
+def test_orderly_timelines_give_the_sums_of_their_parts(attempts):
+    expected, now, iteration = Counter(), 0, 0
+    with tempfile.TemporaryDirectory(dir=".") as run:
+        for downtime, startup, parts in [(0, 1, []), *attempts]:
+            with attempt((now + downtime) / 10, run) as life:
+                life.now += startup / 10
+                life.loop(iteration)
+                for stem, length in parts:
+                    life.iterate(1, length / 10) if stem == "step" else life.spend(stem, length / 10)
+                    expected[ENTRY_OF.get(stem, "productive")] += length
+            expected.update(downtime=downtime, startup=startup)
+            now, iteration = round(life.now * 10), life.iteration
+        found = report(run)["time_sec"]
+    assert found == pytest.approx({entry: expected[entry] / 10 for entry in found})
+
+
+STEMS = st.sampled_from([*ENTRY_OF, "training_single_iteration", "model_init", "save_checkpoint", "train"])
+MOMENT = st.integers(-20, 120)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(MOMENT, MOMENT, st.booleans(), st.lists(st.tuples(STEMS, MOMENT, MOMENT))), min_size=1, max_size=3
+    )
+)
+def test_any_times_give_entries_that_are_not_negative_and_add_up(attempts):
+    """Spans overlap, run backwards and leave their attempt, and attempts do the same."""
+    wall, end = 0, None
+    with tempfile.TemporaryDirectory(dir=".") as run:
+        for start, stop, fails, spans in attempts:
+            with attempt(start, run, error=fails and "boom") as life:
+                for stem, since, until in spans:
+                    span(stem, since, until, *[abs(since) % 4] * (stem in ("train", "save_checkpoint")))
+                life.now = stop
+            begins = start if end is None else max(start, end)  # A clock that went back is moved on.
+            wall += begins - (begins if end is None else end) + max(stop - start, 0)
+            end = begins + max(stop - start, 0)
+        summary = report(run)
+        assert command("report", run, "--html", f"{run}/page.html").code == 0
+    assert min(summary["time_sec"].values()) >= 0
+    assert sum(summary["time_sec"].values()) == pytest.approx(wall) == summary["wall_sec"]
+
+
+def test_a_wall_clock_that_steps_back_gives_no_negative_time(monkeypatch):
+    real = time.time_ns
+    for hours in (0, 2):
+        telemetry.configure("run")
+        with telemetry.application(), telemetry.training_loop(hours), telemetry.training_iteration():
+            monkeypatch.setattr(time, "time_ns", lambda hours=hours: real() - (hours + 1) * 3600 * 10**9)
+    summary = report("run")
+    assert min(summary["time_sec"].values()) >= 0
+    assert summary["wall_sec"] < 60
+
+
+def healthy(life, iterations=400):
+    life.spend("model_init", 2)
+    life.loop(0)
+    life.iterate(iterations, 1, wait=0.01)
+    life.save(1)
+
+
+def test_a_healthy_timeline_has_no_finding():
+    with attempt(0) as life:
+        healthy(life)
+    assert not kinds()
+
+
+def test_a_starved_loader():
+    with attempt(0) as life:
+        life.loop(0)
+        life.iterate(101, 1, wait=0.5)
+    assert {kind: each["saves_sec"] for kind, each in kinds().items()} == {"starved_loader": 50}
+
+
+def test_a_loader_that_is_only_slow_to_start_is_not_starved():
+    with attempt(0) as life:
+        life.loop(0)
+        life.iterate(1, 1, wait=30)
+        life.iterate(20, 1)
+    assert not kinds()
+
+
+def test_saves_too_frequent():
+    with attempt(0) as life:
+        life.loop(0)
+        for _ in range(50):
+            life.iterate(10, 1)
+            life.save(2)
+    (finding,) = kinds().values()
+    assert (finding["kind"], finding["saves_sec"]) == ("frequent_saves", pytest.approx(95))  # One each 200 s costs 5.
+    assert "every 3 min 20 s" in finding["message"]
+
+
+def test_saves_too_rare():
+    with attempt(0, error="boom") as life:
+        life.loop(0)
+        life.iterate(500, 1)
+        life.save(2)
+        life.iterate(400, 1)
+    (finding,) = kinds().values()
+    # sqrt(2 x 2 x 900) is 60 s. Then 30 s are lost, not 400, for 14 more saves.
+    assert (finding["kind"], finding["saves_sec"]) == ("rare_saves", pytest.approx(400 - 30 - 28))
+    assert "every 60.0 s" in finding["message"]
+
+
+def test_a_slow_start():
+    with attempt(0) as life:
+        life.spend("dataloader_init", 90)
+        healthy(life)
+    assert list(kinds()) == ["slow_startup"]
+    assert "90.0 s of it building the loaders" in kinds()["slow_startup"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("times", "found"), [((1, 1.25, 1.5, 2), {"slowdown": 175}), ((1, 2, 2, 1), {}), ((2, 1, 1, 1), {})]
+)
+def test_a_slowdown_that_lasts(times, found):
+    with attempt(0) as life:
+        life.loop(0)
+        for seconds in times:
+            life.iterate(100, seconds)
+    assert {kind: each["saves_sec"] for kind, each in kinds().items()} == found
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_straggler_is_named(synchronous):
+    for start in (0, 1000):
+        for rank in (2, 0, 1, 3):  # In any order.
+            with attempt(start, rank=rank, world_size=4) as life:
+                life.loop(start // 10)
+                if synchronous:  # The others spend in their iterations what it spends on its data.
+                    life.iterate(100, *((1, 0.5) if rank == 2 else (1.5, 0)))
+                else:
+                    life.iterate(100, 1.5 if rank == 2 else 1)
+    assert [(each["rank"], each["iterations"]) for each in report("run")["ranks"]] == [(n, 200) for n in range(4)]
+    assert list(kinds()) == ["straggler"]
+    assert kinds()["straggler"]["message"].startswith("Rank 2 ")
+    assert kinds()["straggler"]["saves_sec"] == pytest.approx(100, abs=1)
+
+
+def test_a_run_in_which_only_the_last_rank_reports():
+    for start in (0, 20):
+        with attempt(start, rank=7) as life:
+            life.loop(start // 2)
+            life.iterate(10, 1)
+    summary = report("run")
+    assert (summary["iteration"], summary["time_sec"]["downtime"], len(summary["attempts"])) == (20, 10, 2)
+
+
+@pytest.mark.parametrize(("second", "repeated"), [(7, True), (8, False)])
+def test_repeated_crashes_at_one_iteration(second, repeated):
+    for start, count in ((0, 7), (100, second)):
+        with attempt(start, error="ValueError: bad batch") as life:
+            life.loop(0)
+            life.iterate(count, 1)
+    assert ("repeated_crash" in kinds()) == repeated
+    if repeated:
+        assert (
+            "2 attempts died at iteration 8, the last with ValueError: bad batch"
+            in kinds()["repeated_crash"]["message"]
+        )
+
+
+PLANTED = """
+from jobs import *
+from onward.checkpoint.format import Snapshot
+
+def nap(entry, seconds):
+    began = time.time()
+    time.sleep(seconds)
+    with open("naps", "a") as file:
+        print(entry, time.time() - began, file=file)
+
+class Slow(Callback):
+    def on_attempt_start(self, ctx):
+        with open("naps", "a") as file:
+            print("startup", time.time() - float(os.environ["LAUNCHED"]), file=file)
+    def on_iteration_start(self, ctx):
+        Slow.lost = "MISFORTUNE" in os.environ and ctx.iteration >= 20
+    def on_validation_start(self, ctx):
+        nap("validation", 1)
+
+def collate(samples):
+    nap("lost_work" if Slow.lost else "data_wait", 0.1)
+    return torch.utils.data.default_collate(samples)
+
+def slow_step(model, batch, ctx):
+    if ctx.training:
+        nap("lost_work" if Slow.lost else "productive", 0.2)
+    return step(model, batch)
+
+def slow_net():
+    time.sleep(2)
+    return net()
+
+write = Snapshot.write
+Snapshot.write = lambda *arguments: nap("checkpoint_save", 0.6) or write(*arguments)
+config = job(max_iter=40, validation_iter=20, skip_first_validation=True,
+             callbacks={"slow": L(Slow)(), "misfortune": L(Misfortune)()})
+config.model, config.step, config.dataloader_train.collate_fn = L(slow_net)(), slow_step, collate
+config.checkpoint.save_iter = 5
+"""
+
+
+def test_planted_sleeps_and_a_kill_land_in_their_entries():
+    Path("planted.py").write_text(PLANTED)
+    began = time.time()
+    assert launch("run", "planted.py", MISFORTUNE="SIGKILL@24", LAUNCHED=str(began)).code == -9
+    killed = time.time()
+    time.sleep(1)
+    relaunched = time.time()
+    assert launch("run", "planted.py", LAUNCHED=str(relaunched)).code == 0
+    planted = Counter(downtime=relaunched - killed)
+    for entry, seconds in map(str.split, Path("naps").read_text().splitlines()):
+        planted[entry] += float(seconds)
+    summary = report("job")
+    assert len(planted) == 7
+    assert summary["time_sec"] == pytest.approx(
+        {entry: planted[entry] for entry in summary["time_sec"]}, abs=0.02 * summary["wall_sec"]
+    )
+    assert kinds("job").keys() == {"starved_loader", "slow_startup", "frequent_saves"}
+    assert re.search(r"2\.\d s of it building the model", kinds("job")["slow_startup"]["message"])
+
+
+def test_a_healthy_real_run_has_no_finding():
+    assert launch("run", "gpt", "trainer.max_iter=19", "trainer.max_val_iter=2", "job.run_dir=run").code == 0
+    assert not kinds()
