@@ -2,13 +2,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-services lint
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not services"
+
+# Needs SeaweedFS's `weed` on the PATH; docs/development.md says how to get it.
+test-services: .venv/.dev
+	$(BIN)/pytest -m services
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

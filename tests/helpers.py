@@ -107,6 +107,7 @@ def assert_same_run(run, reference):
     one, other = state_of(run), state_of(reference)
     assert one["progress"]["iteration"] == other["progress"]["iteration"]
     torch.testing.assert_close(one["model"], other["model"], rtol=0, atol=0)
+    torch.testing.assert_close(one["ema"], other["ema"], rtol=0, atol=0)
     for name, optimizer in other["optimizers"].items():
         torch.testing.assert_close(one["optimizers"][name]["state"], optimizer["state"], rtol=0, atol=0)
     assert history(run) == history(reference)

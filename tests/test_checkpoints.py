@@ -5,9 +5,13 @@ import itertools
 import json
 import math
 import os
+import pickle
 import random
 import shutil
 import signal
+import sys
+import threading
+import time
 from collections import Counter, deque
 from pathlib import Path
 
@@ -28,45 +32,59 @@ from helpers import (
 )
 from jobs import StopAt, job, step
 
-from onward import Callback, OnwardError, RefusedError
+from onward import Callback, Checkpointer, OnwardError, RefusedError
 from onward import LazyCall as L
+from onward.checkpoint.format import Snapshot
+from onward.checkpoint.staging import Stager
+from onward.runs.checkpoints import checksum_of, seal
 
 
 def saving(name="job", *, stop=(), checkpoint=None, **trainer):
     config = job(name, callbacks={"stop": StopAt(*stop)}, **trainer)
-    config.checkpoint = {"save_iter": 4, "save_top_k": 0, **(checkpoint or {})}
+    config.checkpoint = {"save_iter": 4, "save_top_k": 0, "early_sanity_check": -1, **(checkpoint or {})}
     return config
 
 
+def in_a_child(action):
+    if (child := os.fork()) == 0:
+        try:
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return child
+
+
+def exit_code(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def wait_for_the_writer():
+    for thread in threading.enumerate():
+        thread.join() if thread.name == "onward-save" else None
+
+
 def die_at_file_operation(number):
-    """Train in a child that is killed just before its `number`th such operation after iteration 8."""
+    """Train until just before the `number`th such operation of the background save of iteration 8."""
 
     class Arm(Callback):
-        def on_iteration_end(self, ctx):
-            if ctx.iteration == 8:
-                for name in ("fsync", "mkdir", "rename", "unlink", "rmdir"):
-                    setattr(os, name, counted(getattr(os, name)))
-
-        def on_checkpoint_saved(self, ctx):
+        def on_iteration_start(self, ctx):
+            wait_for_the_writer()
+            if ctx.iteration == 7:
+                sys.addaudithook(
+                    lambda event, _: event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and count()
+                )
+                os.fsync = lambda descriptor, fsync=os.fsync: count() or fsync(descriptor)
             if ctx.iteration == 8:
                 os._exit(0)
 
-    def counted(operation):
-        def call(*args, **kwargs):
-            if next(calls) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return operation(*args, **kwargs)
-
-        return call
+    def count():
+        if threading.current_thread().name == "onward-save" and next(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     calls, config = itertools.count(), saving(checkpoint={"keep_last": 1})
     config.trainer.callbacks.arm = Arm()
-    if (child := os.fork()) == 0:
-        try:
-            train(config)
-        finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return exit_code(in_a_child(lambda: train(config)))
 
 
 def test_a_kill_at_each_stage_of_a_save_and_its_prune(capsys):
@@ -85,7 +103,127 @@ def test_a_kill_at_each_stage_of_a_save_and_its_prune(capsys):
         resumed_from.append(report("job")["attempts"][1]["start_iteration"])
         shutil.rmtree("job")
     assert resumed_from == sorted(resumed_from)
-    assert min(resumed_from.count(4), resumed_from.count(8)) > 5
+    assert min(resumed_from.count(4), resumed_from.count(8)) > 10
+
+
+def test_fifty_kills_at_random_moments():
+    def make(name, max_iter):
+        config = saving(name, max_iter=max_iter, ema={"s": 0.1}, checkpoint={"save_iter": 2, "save_top_k": 1})
+        config.scheduler.max_iter = 100
+        return config
+
+    train(make("warm-up", 2))
+    moments = random.Random(0)
+    for _ in range(50):
+        child = in_a_child(lambda: train(make("job", 10**6)))
+        time.sleep(moments.uniform(0, 0.4))
+        os.kill(child, signal.SIGKILL)
+        assert exit_code(child) == -signal.SIGKILL
+    length = report("job")["iteration"] + 3
+    assert len({each["start_iteration"] for each in report("job")["attempts"]}) > 3
+    train(make("job", length))
+    train(make("reference", length))
+    assert_same_run("job", "reference")
+
+
+def test_training_goes_on_while_a_save_is_held_up(monkeypatch):
+    go, write, seen = threading.Event(), Snapshot.write, []
+
+    class Looks(Callback):
+        def on_iteration_end(self, ctx):
+            if ctx.iteration == 7:
+                wait_for_the_writer()
+                monkeypatch.setattr(Snapshot, "write", lambda *arguments: go.wait(60) and write(*arguments))
+            if ctx.iteration == 11:
+                assert saved_iterations("job") == [4]
+                go.set()
+
+        def on_checkpoint_saved(self, ctx):
+            seen.append((ctx.last_checkpoint.name, ctx.iteration >= 11))
+
+    config = saving()
+    config.trainer.callbacks.looks = Looks()
+    train(config)
+    assert seen == [("iter_000000004", False), ("iter_000000008", True), ("iter_000000012", True)]
+    shutil.rmtree("job/checkpoints/iter_000000012")
+    train(saving("reference", stop=[8]))
+    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=0)
+    train(saving())
+    train(saving("reference"))
+    assert_same_run("job", "reference")
+
+
+@pytest.mark.parametrize("then", ["trains on", "stops", "fails"])
+def test_a_background_save_that_fails_is_never_silent(then, monkeypatch):
+    def fail(*arguments):
+        time.sleep(0.2)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Snapshot, "write", fail)
+    monkeypatch.setenv("MISFORTUNE", "raise@5" if then == "fails" else "")
+    more = "; config.trainer.callbacks.stop = StopAt(4)" * (then == "stops")
+    result = command("run", write_job(then=f"config.checkpoint.save_iter = 4{more}"))
+    assert (result.code, "No space left on device" in result.err, saved_iterations("job")) == (1, True, [])
+
+
+def test_buffers_are_used_again():
+    stager, live = Stager(), {"a": torch.ones(3), "b": torch.ones(2, 2).T}
+    first = stager.stage(Snapshot({}, live)).tensors
+    second = stager.stage(Snapshot({}, {"a": torch.zeros(3), "b": torch.ones(5)})).tensors
+    assert (second["a"] is first["a"], second["a"].sum(), live["a"].sum(), second["b"].shape) == (True, 0, 3, (5,))
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("name", [".metadata", "tensors.json", "state.json", "rank0.json"])
+def test_a_pickle_with_valid_checksums_is_refused_and_never_run(name):
+    train(saving(stop=[4]))
+    folder = Path("job/checkpoints/iter_000000004")
+    (folder / name).write_bytes(pickle.dumps(RunsCode()))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"][name] = {"size": (folder / name).stat().st_size, "checksum": checksum_of(folder / name)}
+    (folder / "manifest.json").write_text(json.dumps(seal(manifest)))
+    assert command("checkpoints", "job", "--verify").code == 0
+    assert_refused(command("run", write_job()), "not what Onward writes")
+    assert_refused(command("run", write_job(), "job.run_dir=other", "checkpoint.load_path=job"), "not what Onward")
+    assert_refused(command("export", "job", "out.safetensors"), "not what Onward writes")
+    assert not Path("ran").exists()
+
+
+class WithNotes(Checkpointer):
+    def save(self, state, folder):
+        super().save(state, folder)
+        (folder / "notes").mkdir()
+        (folder / "notes/iteration.txt").write_text(str(state["progress"]["iteration"]))
+
+
+class OneFile(Checkpointer):
+    def save(self, state, folder):
+        torch.save(state, folder / "all.pt")
+
+    def load(self, folder, device):
+        return torch.load(folder / "all.pt", weights_only=True)
+
+
+@pytest.mark.parametrize(("kind", "file", "exports"), [(WithNotes, "notes/iteration.txt", 0), (OneFile, "all.pt", 2)])
+def test_a_custom_type_is_verified_and_resumes_exactly(kind, file, exports):
+    train(saving("reference"))
+    train(saving(stop=[9], checkpoint={"type": kind}))
+    flip(Path("job/checkpoints/iter_000000009", file))
+    assert command("export", "job", "out.safetensors").code == exports
+    train(saving(stop=[11], checkpoint={"type": L(kind)()}))
+    assert report("job")["attempts"][1]["start_iteration"] == 8
+    assert history("job") == history("reference")[:12]
+
+
+def test_verbose_decides_what_is_printed_and_not_what_is_logged(capsys):
+    for verbose in (False, True):
+        train(saving(str(verbose), checkpoint={"verbose": verbose}))
+        assert ("saved iteration 4" in capsys.readouterr().err) == verbose
+        assert "saved iteration 4" in Path(f"{verbose}/attempts/0001/rank0.log").read_text()
 
 
 def flip(path):
@@ -168,7 +306,8 @@ def test_what_else_decides_when_to_save_and_what_to_keep():
 
     assert kept("end") == [12]
     assert kept("epochs", save_iter="1ep") == [6, 12]
-    assert kept("interval", save_interval="0.001ms") == list(range(13))
+    assert kept("interval", save_interval="0.001ms", async_save=False) == list(range(13))
+    assert kept("early", early_sanity_check=5) == [5, 12]
     assert kept("request", Asks()) == [7, 12]
     assert kept("permanent", keep_every=5, save_iter=1, keep_last=1) == [5, 10, 12]
     assert kept("max", monitor="val_age", mode="max", save_top_k=2, keep_last=1) == [9, 12]

@@ -18,7 +18,10 @@ from onward import LazyCall as L
 
 
 def test_time_limit_sigterm_and_kill_with_other_workers_each_time():
-    config = write_job("max_iter=40, grad_accum_iter=2", "config.checkpoint = {'save_iter': 5, 'save_top_k': 0}")
+    config = write_job(
+        "max_iter=40, grad_accum_iter=2",
+        "config.checkpoint = {'save_iter': 5, 'save_top_k': 0, 'early_sanity_check': -1}",
+    )
     assert command("run", config, "job.run_dir=reference").code == 0
 
     assert launch("run", config, "trainer.max_time_per_run=1s", "dataloader_train.num_workers=2").code == 75

@@ -228,6 +228,37 @@ def test_a_straggler_is_named(synchronous):
     assert kinds()["straggler"]["saves_sec"] == pytest.approx(100, abs=1)
 
 
+def test_a_rank_that_waits_while_another_validates_is_no_straggler():
+    for rank in (0, 1):
+        with attempt(0, rank=rank) as life:
+            life.loop(0)
+            for _ in range(3):
+                life.iterate(20, 1)
+                life.iterate(1, 1, wait=10) if rank else (life.spend("validation", 10), life.iterate(1, 1))
+    assert not kinds()
+
+
+def test_a_late_slowdown_and_slow_validation():
+    with attempt(0) as life:
+        life.loop(0)
+        life.iterate(200, 0.1)
+        life.iterate(25, 3)
+        for _ in range(4):
+            life.spend("validation", 20)
+    assert kinds().keys() == {"slowdown", "slow_validation"}
+
+
+def test_a_loop_for_each_epoch_and_a_save_of_an_older_step():
+    with attempt(0, error="boom") as life:
+        for _ in range(3):
+            life.loop(10)
+            life.iterate(20, 1)
+            telemetry.on_train_end(at(life.now))
+        life.iteration = 40
+        life.save(1)
+    assert (report("run")["iteration"], report("run")["lost_iterations"]) == (40, 30)
+
+
 def test_a_run_in_which_only_the_last_rank_reports():
     for start in (0, 20):
         with attempt(start, rank=7) as life:
@@ -288,7 +319,7 @@ Snapshot.write = lambda *arguments: nap("checkpoint_save", 0.6) or write(*argume
 config = job(max_iter=40, validation_iter=20, skip_first_validation=True,
              callbacks={"slow": L(Slow)(), "misfortune": L(Misfortune)()})
 config.model, config.step, config.dataloader_train.collate_fn = L(slow_net)(), slow_step, collate
-config.checkpoint.save_iter = 5
+config.checkpoint.save_iter, config.checkpoint.async_save = 5, False
 """
 
 

@@ -122,7 +122,7 @@ def test_a_disabled_rank_writes_nothing_and_has_spans(provider):
 
 def test_faults_propagate_by_default(provider):
     provider.with_base_config(base()).with_exporter(nv.FileExporter("out.json")).configure_provider()
-    with pytest.raises(Exception, match="not open"), nv.application():
+    with pytest.raises(nv.OneLoggerError, match="not open"), nv.application():
         nv.on_train_end()
     assert "telemetry_data_error telemetry_data_error" in outline()
 

@@ -62,7 +62,7 @@ def test_each_attempt_has_a_fresh_budget_with_room_for_its_save(fake_seconds, mo
     monkeypatch.setattr(Snapshot, "write", lambda *arguments: fake_seconds(300) or write(*arguments))
     config = job(max_iter=1000, max_time_per_run="1h", run_validation=False)
     config.step = lambda model, batch: fake_seconds(60) or step(model, batch)
-    config.checkpoint.save_interval = "30m"
+    config.checkpoint.save_interval, config.checkpoint.async_save = "30m", False  # One clock cannot fake two threads.
     for _ in range(3):
         began = time.perf_counter()
         assert train(config).status == "stopped"

@@ -182,6 +182,7 @@ MISUSES = {
     "a start twice": lambda: [telemetry.on_model_init_start() for _ in range(2)],
     "text to log": lambda: telemetry.log(loss="high"),
     "no time": lambda: telemetry.on_testing_start("noon"),
+    "seconds": lambda: telemetry.on_testing_start(time.time()),
     "no step": lambda: telemetry.on_save_checkpoint_start(-1),
     "a function that fails": lambda: telemetry.on_train_start(0, None, lambda: 1 / 0),
 }
@@ -201,7 +202,7 @@ def test_error_strategies(strategy, misuse, caplog):
         with telemetry.timed_span("later"):
             pass
     assert len(caplog.records) == (strategy != "raise")
-    assert [each.attributes["error_type"] for each in seen.faults] == ["incomplete_telemetry_data"]
+    assert [each.attributes["telemetry_data_error_type"] for each in seen.faults] == ["incomplete_telemetry_data"]
     assert len(traced(name="later")) == (strategy != "disable")
 
 
@@ -287,6 +288,33 @@ def test_the_span_that_was_open_at_a_kill_shows():
 def test_without_an_application_span_the_process_bounds_the_attempt(then, reason):
     finish(start_python("-c", LOOP + then, 3))
     assert [(each["end_reason"], each["end_iteration"]) for each in report("run")["attempts"]] == [(reason, 3)]
+
+
+def test_child_processes():
+    Path("script.py").write_text(
+        """
+import multiprocessing, sys
+from onward import telemetry
+telemetry.configure("run", error_handling_strategy="raise")
+
+def train_alone():
+    telemetry.configure("own")
+    with telemetry.training_loop(0), telemetry.training_iteration():
+        pass
+
+if __name__ == "__main__":
+    for method, target in (("spawn", int), ("fork", train_alone)):
+        (child := multiprocessing.get_context(method).Process(target=target)).start()
+        child.join()
+    with telemetry.training_loop(0):
+        sys.exit("gave up")
+"""
+    )
+    assert finish(start_python("script.py")).err == "gave up\n"
+    assert [(report(run)["status"], report(run)["iteration"]) for run in ("run", "own")] == [
+        ("failed", 0),
+        ("finished", 1),
+    ]
 
 
 def test_a_journal_cut_off_at_any_byte_reads_up_to_its_last_whole_record():

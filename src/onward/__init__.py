@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onward.checkpoint.custom import Checkpointer
     from onward.config.lazy import LazyCall, instantiate
     from onward.config.sections import Config
     from onward.errors import ConfigError, OnwardError, RefusedError
@@ -22,6 +23,7 @@ _LOADED_AT = time.perf_counter()  # For the command, whose attempt starts with i
 
 __all__ = [
     "Callback",
+    "Checkpointer",
     "Config",
     "ConfigError",
     "Context",
@@ -36,6 +38,7 @@ __all__ = [
 # Names load on first use, so that telemetry and the commands that read a run never pay for torch.
 _HOMES = {
     "Callback": "train.callbacks",
+    "Checkpointer": "checkpoint.custom",
     "Config": "config.sections",
     "ConfigError": "errors",
     "Context": "train.context",

@@ -11,9 +11,12 @@ from onward.errors import RefusedError
 from onward.runs.checkpoints import Checkpoint
 
 
-def export_weights(checkpoint: Checkpoint, destination: Path) -> list[str]:
+def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool) -> list[str]:
     """Returns the keys that were left out because they hold no plain tensor."""
-    state = read_state(checkpoint, torch.device("cpu"), only="model")["model"]
+    parts = read_state(checkpoint, torch.device("cpu"), only=("model", "ema") if ema else ("model",))
+    if ema and not parts["ema"]:
+        raise RefusedError(f"the checkpoint of iteration {checkpoint.iteration} has no EMA; leave out --ema")
+    state = parts["model"] | (parts["ema"]["weights"] if ema else {})
     tensors: dict[str, torch.Tensor] = {}
     seen = set()
     for key, value in state.items():

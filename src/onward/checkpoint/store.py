@@ -1,90 +1,120 @@
 """A run's `checkpoints/`: committing a new one, finding the newest good one, and pruning."""
 
+import contextlib
 import itertools
 import json
 import logging
 import shutil
+import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.checkpoint.format import Snapshot
+from onward.checkpoint import retention
 from onward.config.sections import CheckpointConfig
 from onward.errors import OnwardError, RefusedError
-from onward.runs.checkpoints import DAMAGED, DELETING, MANIFEST, PARTIAL, Checkpoint, list_checkpoints, ranked, seal
+from onward.runs.bucket import BucketError
+from onward.runs.checkpoints import DAMAGED, DELETING, MANIFEST, PARTIAL, Checkpoint, list_checkpoints, seal
 from onward.runs.directory import FORMAT
 from onward.runs.files import sync_directory, write_durably
+from onward.runs.remote import RemoteRun
 
 logger = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self._folder, self._config = folder, config
-        self._checkpoints = list_checkpoints(folder)
-        self._damaged: dict[Checkpoint, str] = {}
+    """The loop, the thread that writes and the mirror's thread share it."""
+
+    def __init__(self, folder: Path, config: CheckpointConfig, remote: RemoteRun | None = None) -> None:
+        """`remote` is the run's mirror, if that could be listed."""
+        self.folder, self._config, self._remote = folder, config, remote
+        self.damaged_in_bucket: set[str] = set()
+        self._local = list_checkpoints(folder)
+        self._elsewhere = remote.checkpoints(folder) if remote else []  # They count for names and ranking too.
+        self._planned: Checkpoint | None = None
+        self._in_use: Checkpoint | None = None
+        self._complaints: list[str] = []
+        self._damaged: list[Checkpoint] = []
+        self._lock = threading.RLock()
 
     @property
     def is_empty(self) -> bool:
-        return not self._checkpoints
+        return not self._local and not self._elsewhere
 
-    def newest_good(self) -> Checkpoint | None:
-        """None only if there is no checkpoint at all. Changes nothing."""
-        for checkpoint in reversed(self._checkpoints):
+    def local(self) -> list[Checkpoint]:
+        with self._lock:
+            return self._local[:]
+
+    def newest_good(self) -> Checkpoint:
+        """It is downloaded if need be. Nothing else changes, so that a launch can still be refused."""
+        for checkpoint in sorted({*self._local, *self._elsewhere}, reverse=True):
             try:
-                damage = checkpoint.damage()
+                if (checkpoint in self._local and self._is_good(checkpoint)) or self._fetched(checkpoint):
+                    return next(each for each in self._local if each == checkpoint)
             except OSError as error:
                 raise RefusedError(f"cannot read {error.filename}: {error.strerror}; fix that") from None
-            if damage is None:
-                return checkpoint
-            self._damaged[checkpoint] = damage
-        for checkpoint, damage in self._damaged.items():
-            raise RefusedError(
-                f"no good checkpoint is left: {checkpoint.path} is damaged ({damage}); "
-                "restore it from a copy, or start anew with another job.name"
-            )
-        return None
+            except BucketError as error:
+                raise RefusedError(f"{error}; run it again when the store is back") from None
+        raise RefusedError(
+            f"no good checkpoint is left: {self._complaints[0].replace('DAMAGED', 'damaged')}; restore it from a copy, "
+            "or start anew with another job.name (and with checkpoint.load_path, if you have exported weights)"
+        )
 
-    def tidy(self) -> None:
+    def _is_good(self, checkpoint: Checkpoint) -> bool:
+        if damage := checkpoint.damage():
+            self._damaged.append(checkpoint)
+            self._complaints.append(f"{checkpoint.path} is DAMAGED ({damage})")
+        return damage is None
+
+    def _fetched(self, checkpoint: Checkpoint) -> bool:
+        copy = next((each for each in self._elsewhere if each == checkpoint), None)
+        if copy is None or self._remote is None:
+            return False
+        if checkpoint in self._damaged:
+            self._set_aside(checkpoint)
+        url = self._remote.at(f"checkpoints/{copy.path.name}")
+        if damage := self._remote.fetch(copy):
+            self._complaints.append(f"{url} is DAMAGED ({damage})")
+            self._elsewhere.remove(copy)
+            self.damaged_in_bucket.add(copy.path.name)
+            return False
+        logger.info("downloaded %s", url)
+        self._local = sorted([*self._local, copy])
+        return True
+
+    def _set_aside(self, checkpoint: Checkpoint) -> None:
+        places = (checkpoint.path.with_suffix(DAMAGED + (str(n) if n else "")) for n in itertools.count())
+        checkpoint.path.rename(next(place for place in places if not place.exists()))
+        self._damaged.remove(checkpoint)
+        self._local.remove(checkpoint)
+
+    def tidy(self, iteration: int) -> None:
         """Set aside what `newest_good` found damaged, and clear away what a crash left."""
-        for checkpoint, damage in self._damaged.items():
-            places = (checkpoint.path.with_suffix(DAMAGED + (str(n) if n else "")) for n in itertools.count())
-            aside = checkpoint.path.rename(next(place for place in places if not place.exists()))
-            self._checkpoints.remove(checkpoint)
+        for checkpoint in self._damaged[:]:
+            self._set_aside(checkpoint)
+        for complaint in self._complaints:
             logger.warning(
-                "checkpoint %s is DAMAGED (%s); it is now %s, and the run falls back to iteration %d",
-                checkpoint.path,
-                damage,
-                aside.name,
-                max(each.iteration for each in self._checkpoints if each not in self._damaged),
+                "checkpoint %s; it is set aside as *%s, and the run goes on from iteration %d",
+                *(complaint, DAMAGED, iteration),
             )
-        for path in self._folder.glob(f"iter_*{PARTIAL}"):
+        for path in self.folder.glob(f"iter_*{PARTIAL}"):
             logger.warning("the save of %s never finished; removing what it left", path.stem)
             shutil.rmtree(path, ignore_errors=True)
-        for path in self._folder.glob(f"iter_*{DELETING}"):
+        for path in self.folder.glob(f"iter_*{DELETING}"):
             shutil.rmtree(path, ignore_errors=True)
 
+    def _known(self) -> list[Checkpoint]:
+        with self._lock:
+            return sorted({*self._local, *self._elsewhere, *filter(None, [self._planned])})
+
     def would_rank(self, score: float) -> bool:
-        """Whether a checkpoint with this score would be among the best that are kept."""
-        config, best = self._config, self._best()
-        if config.save_top_k == -1 or len(best) < config.save_top_k:
-            return True
-        if not best:
-            return False
-        worst = best[-1].metrics[config.monitor]
-        return score < worst if config.mode == "min" else score > worst
+        return retention.would_rank(score, self._known(), self._config)
 
-    def _best(self) -> list[Checkpoint]:
-        ranking = ranked(self._latest_revisions(), self._config.monitor, self._config.mode)
-        return ranking if self._config.save_top_k == -1 else ranking[: self._config.save_top_k]
-
-    def _latest_revisions(self) -> list[Checkpoint]:
-        return list({each.iteration: each for each in self._checkpoints}.values())
-
-    def commit(self, iteration: int, snapshot: Snapshot, metrics: dict[str, float], permanent: bool) -> Checkpoint:
-        earlier = [each for each in self._checkpoints if each.iteration == iteration]
-        checkpoint = Checkpoint.named(self._folder, iteration, earlier[-1].revision + 1 if earlier else 0)
-        manifest: dict[str, Any] = {
+    def plan(self, iteration: int, metrics: dict[str, float], permanent: bool) -> Checkpoint:
+        """The checkpoint that is to be committed next. It counts for the ranking from now on."""
+        earlier = [each for each in self._known() if each.iteration == iteration]
+        manifest = {
             "format": FORMAT,
             "iteration": iteration,
             "saved_at": time.time(),
@@ -93,36 +123,70 @@ class Store:
             "monitor": self._config.monitor,
             "mode": self._config.mode,
         }
-        scratch = checkpoint.path.with_suffix(PARTIAL)
+        revision = earlier[-1].revision + 1 if earlier else 0
+        self._planned = Checkpoint.named(self.folder, iteration, revision).having(manifest)
+        return self._planned
+
+    def commit(self, planned: Checkpoint, write: Callable[[Path], dict[str, Any]]) -> Checkpoint:
+        """`write` fills a folder durably, and returns its part of the manifest."""
+        scratch = planned.path.with_suffix(PARTIAL)
         try:
             scratch.mkdir(parents=True)
-            manifest["files"] = snapshot.write(scratch)
-            write_durably(scratch / MANIFEST, json.dumps(seal(manifest), indent=1).encode())
+            manifest = seal({**planned.manifest, **write(scratch)})
+            write_durably(scratch / MANIFEST, json.dumps(manifest, indent=1).encode())
             sync_directory(scratch)
-            scratch.rename(checkpoint.path)
-            sync_directory(self._folder)
-            sync_directory(self._folder.parent)
+            scratch.rename(planned.path)
+            sync_directory(self.folder)
+            sync_directory(self.folder.parent)
         except OSError as error:
-            shutil.rmtree(scratch, ignore_errors=True)
             raise OnwardError(
-                f"cannot save {checkpoint.path}: {error.strerror or error}; "
+                f"cannot save {planned.path}: {error.strerror or error}; "
                 "earlier checkpoints are intact, so fix that and run the same command again"
             ) from None
-        self._checkpoints.append(checkpoint)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        with self._lock:
+            self._local.append(checkpoint := planned.having(manifest))
+            self._planned = None
         return checkpoint
 
+    @contextlib.contextmanager
+    def holding(self, checkpoint: Checkpoint) -> Iterator[bool]:
+        """Keep it from being pruned meanwhile. Gives whether it is still there."""
+        with self._lock:
+            self._in_use, there = checkpoint, checkpoint in self._local
+        try:
+            yield there
+        finally:
+            self._in_use = None
+
     def prune(self) -> None:
-        latest = self._latest_revisions()
-        keep = {*latest[-self._config.keep_last :], *self._best()}
-        # One whose manifest is damaged may have been permanent, and the rest of it may be of use.
-        keep.update(each for each in latest if each.manifest.get("permanent", True))
-        for checkpoint in [each for each in self._checkpoints if each not in keep]:
-            self._checkpoints.remove(checkpoint)
-            try:
-                # Renamed first, so that a crash never leaves half a checkpoint under a good name.
-                doomed = checkpoint.path.rename(checkpoint.path.with_suffix(DELETING))
-                doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                logger.warning("cannot remove the old checkpoint %s: %s", checkpoint.path, error.strerror)
+        with self._lock:
+            keep = {*retention.kept({*self._local, *self._elsewhere}, self._config), self._in_use}
+            self._elsewhere = [each for each in self._elsewhere if each in keep]
+            # What only the mirror has is no reason to leave this disk without something to fall back on.
+            keep.update(self._local[-self._config.keep_last :] if self._elsewhere else ())
+            doomed = [each for each in self._local if each not in keep]
+            self._local = [each for each in self._local if each in keep]
+        for checkpoint in doomed:
+            self._remove(checkpoint)
+
+    def evict(self, checkpoint: Checkpoint) -> None:
+        """Remove the local copy of one that the mirror has."""
+        with self._lock:
+            if checkpoint not in self._local:
+                return
+            self._local.remove(checkpoint)
+            self._elsewhere.append(checkpoint)
+        self._remove(checkpoint)
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        try:
+            # Renamed first, so that a crash never leaves half a checkpoint under a good name.
+            doomed = checkpoint.path.rename(checkpoint.path.with_suffix(DELETING))
+            doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
+            logger.info("removed %s", checkpoint.path.name, extra={"log_only": True})
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            logger.warning("cannot remove the old checkpoint %s: %s", checkpoint.path, error.strerror)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+FROM_DEVICE = "_onward_from_device"  # Marks a staged copy, which is on the CPU whatever its original was.
+
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
@@ -64,7 +66,10 @@ class Flattener:
             return _tagged("sparse", self.encode(parts, path))
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UnsavableError(f"{path} is a quantized, nested or compressed tensor")
-        return _tagged("tensor" if tensor.is_cpu else "device tensor", self._key(tensor.detach(), path))
+        return _tagged(
+            "device tensor" if getattr(tensor, FROM_DEVICE, not tensor.is_cpu) else "tensor",
+            self._key(tensor.detach(), path),
+        )
 
     def _key(self, tensor: torch.Tensor, path: str) -> str:
         place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -91,8 +96,8 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"$": kind, "value": value}
 
 
-def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.device) -> Any:
-    """The inverse of `Flattener.encode`. Tensors that were on a device go to `device`."""
+def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.device | None) -> Any:
+    """The inverse of `Flattener.encode`. Tensors that were on a device go to `device`, if one is given."""
 
     def inner(child: Any) -> Any:
         return decode(child, tensor, device)
@@ -109,7 +114,7 @@ def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.devic
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(value))
     if kind in ("tensor", "device tensor"):
-        return tensor(value) if kind == "tensor" else tensor(value).to(device)
+        return tensor(value) if kind == "tensor" or device is None else tensor(value).to(device)
     if kind in ("array", "scalar"):
         array = np.frombuffer(tensor(value[2]).numpy().tobytes(), np.dtype(value[0])).reshape(value[1]).copy()
         return array if kind == "array" else array[()]

@@ -1,12 +1,12 @@
 """A model's weights under its own key names, whatever wraps it."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
-
-from onward.errors import RefusedError
+from torch import Tensor, nn
 
 
 def own_name(key: str) -> str:
@@ -18,30 +18,72 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return {own_name(key): value for key, value in model.state_dict().items()}
 
 
-def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
-    """Load all of them, or refuse and load none."""
-    for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():  # One that the first forward pass fills.
-            if buffer is None and (key := own_name(f"{prefix}.{name}".lstrip("."))) in saved:
-                module._buffers[name] = torch.empty_like(saved[key])
-    current = model.state_dict()
-    if misfit := _misfit({own_name(key): value for key, value in current.items()}, saved):
-        raise RefusedError(
-            f"the model does not fit this run's checkpoint: {misfit}; "
-            "undo the change to the model, or start a new run with another job.name"
+@dataclass
+class Fit:
+    """How saved weights fit a model, by key."""
+
+    loadable: dict[str, Any]
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: dict[str, str]  # With what is wrong.
+    unwanted: list[str] = field(default_factory=list)
+
+    @property
+    def left_out(self) -> set[str]:
+        return {*self.missing, *self.unexpected, *self.misshapen, *self.unwanted}
+
+    def leave_out(self, matches: Callable[[str], bool]) -> bool:
+        """Returns whether any key matched."""
+        keys = [key for key in (*self.loadable, *self.missing, *self.misshapen, *self.unexpected) if matches(key)]
+        self.loadable = {key: value for key, value in self.loadable.items() if not matches(key)}
+        self.misshapen = {key: value for key, value in self.misshapen.items() if not matches(key)}
+        self.missing, self.unexpected = (
+            [key for key in each if not matches(key)] for each in (self.missing, self.unexpected)
         )
-    state: Any = OrderedDict((key, saved[own_name(key)]) for key in current)
-    state._metadata = getattr(current, "_metadata", None)
-    model.load_state_dict(state)
+        known = any(map(matches, self.unwanted))
+        self.unwanted += keys
+        return bool(keys) or known
 
 
-def _misfit(current: dict[str, Any], saved: dict[str, Any]) -> str | None:
+def fit_weights(model: nn.Module, saved: dict[str, Any]) -> Fit:
+    current = {own_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    if not saved.keys() & current.keys() and all(key.startswith("module.") for key in saved):  # Saved through DDP.
+        saved = {key.removeprefix("module."): value for key, value in saved.items()}
+    tied = {id(value): saved[key] for key, value in current.items() if key in saved and isinstance(value, Tensor)}
+    unfilled = _unfilled_buffers(model)
+    fit = Fit({key: saved[key] for key in unfilled if key in saved}, [], [], {})
+    fit.unexpected = [key for key in saved if key not in current and key not in unfilled]
     for key, value in current.items():
-        if key not in saved:
-            return f"{key} is new"
-        if isinstance(value, torch.Tensor) and value.shape != saved[key].shape:
-            return f"{key} has shape {list(value.shape)}, and had {list(saved[key].shape)}"
-    return next((f"{key} is gone" for key in saved if key not in current), None)
+        found = saved.get(key, tied.get(id(value)))  # safetensors holds tied weights under one name only.
+        if key not in saved and found is None:
+            fit.missing.append(key)
+        elif isinstance(value, Tensor) and value.shape != (shape := getattr(found, "shape", ())):
+            fit.misshapen[key] = f"{key} has shape {list(value.shape)}, and had {list(shape)}"
+        else:
+            fit.loadable[key] = found
+    return fit
+
+
+def _unfilled_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Those that the first forward pass fills."""
+    return {
+        own_name(f"{prefix}.{name}".lstrip(".")): (module, name)
+        for prefix, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is None
+    }
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """The others stay as they are."""
+    device = next((each.device for each in model.parameters()), None)
+    for key, (module, name) in _unfilled_buffers(model).items():
+        if key in weights:
+            module._buffers[name] = torch.empty_like(weights[key], device=device)
+    current = model.state_dict()
+    state: Any = OrderedDict((key, weights[own_name(key)]) for key in current if own_name(key) in weights)
+    state._metadata = getattr(current, "_metadata", None)
+    model.load_state_dict(state, strict=False)
 
 
 class Switches:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onward.cli.shared import JsonOption, RunArgument
-from onward.report.wording import moment, size
+from onward.cli.shared import JsonOption, RunArgument, where_else
+from onward.report.wording import moment, printable, size
 from onward.runs.files import to_json
 
 if TYPE_CHECKING:
     from onward.runs.checkpoints import Checkpoint
+    from onward.runs.directory import Run
 
 
 def checkpoints(
@@ -19,31 +20,33 @@ def checkpoints(
     as_json: JsonOption = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    from onward.runs.checkpoints import best_of, list_checkpoints
-    from onward.runs.directory import Run
+    from onward.runs.checkpoints import best_of
+    from onward.runs.remote import open_run
 
-    found = list_checkpoints(Run(run).checkpoints_path)
-    best = best_of(found)
-    entries = [_entry(each, each == best, verify) for each in found]
-    entries = [entry for entry, each in zip(entries, found, strict=True) if each.path.exists()]  # Not pruned since.
+    with open_run(run, journals=False) as opened:
+        found = opened.checkpoints()
+        best = best_of(found)
+        entries = [_entry(opened, each, each == best, verify) for each in found]
+        entries = [entry for entry, each in zip(entries, found, strict=True) if opened.has(each)]
+        hint = where_else(opened)
     if as_json:
         print(to_json(entries, indent=2))
     elif entries:
         _print_table(entries, next((each.manifest["monitor"] for each in reversed(found) if each.manifest), ""), verify)
     else:
-        print("the run has no checkpoint", file=sys.stderr)
+        print(printable(f"the run has no checkpoint{hint}"), file=sys.stderr)
     if verify and any(entry["damage"] for entry in entries):
         raise typer.Exit(1)
 
 
-def _entry(checkpoint: "Checkpoint", best: bool, verify: bool) -> dict[str, Any]:
+def _entry(run: "Run", checkpoint: "Checkpoint", best: bool, verify: bool) -> dict[str, Any]:
     try:
-        damage = checkpoint.damage() if verify or not checkpoint.manifest else None
+        damage = run.damage(checkpoint) if verify or not checkpoint.manifest else None
     except OSError as error:
         damage = f"cannot be read: {error.strerror}"
     return {
         "iteration": checkpoint.iteration,
-        "path": str(checkpoint.path.absolute()),
+        "path": run.place_of(checkpoint),
         "best": best,
         "permanent": checkpoint.manifest.get("permanent", False),
         "size_bytes": checkpoint.size_bytes,

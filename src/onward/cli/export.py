@@ -2,16 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from onward.cli.shared import RunArgument
+from onward.cli.shared import RunArgument, where_else
 from onward.errors import RefusedError
 from onward.report.wording import printable
-
-if TYPE_CHECKING:
-    from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import Checkpoint, best_of
+from onward.runs.directory import Run, first_good
 
 
 def export(
@@ -19,28 +18,37 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT.safetensors", help="The file to write.", readable=False)],
     best: Annotated[bool, typer.Option("--best", help="From the best checkpoint, not the newest.")] = False,
     iteration: Annotated[int | None, typer.Option(metavar="N", help="From that iteration's checkpoint.")] = None,
+    ema: Annotated[bool, typer.Option("--ema", help="The averaged weights.")] = False,
 ) -> None:
     """Write a checkpoint's weights under the model's own key names."""
     if out.suffix != ".safetensors":
         raise RefusedError(f"{out} would be a safetensors file; give it a name that ends in .safetensors")
     if best and iteration is not None:
         raise RefusedError("--best and --iteration each choose a checkpoint; give only one")
-    checkpoint = _first_good(_candidates(run, best, iteration))
 
-    from onward.checkpoint.export import export_weights
+    from onward.runs.remote import open_run
 
-    if left_out := export_weights(checkpoint, out):
-        print(printable(f"warning: left out {', '.join(left_out)}, which safetensors cannot hold"), file=sys.stderr)
-    print(printable(f"wrote the weights of iteration {checkpoint.iteration} to {out}"), file=sys.stderr)
+    with open_run(run, journals=False) as opened:
+        checkpoint = first_good(opened, _candidates(opened, best, iteration), _warn)
+
+        from onward.checkpoint.export import export_weights
+
+        if left_out := export_weights(checkpoint, out, ema):
+            _warn(f"left out {', '.join(left_out)}, which safetensors cannot hold")
+    print(
+        printable(f"wrote the {'EMA' if ema else 'weights'} of iteration {checkpoint.iteration} to {out}"),
+        file=sys.stderr,
+    )
 
 
-def _candidates(run: Path, best: bool, iteration: int | None) -> list["Checkpoint"]:
-    from onward.runs.checkpoints import best_of, list_checkpoints
-    from onward.runs.directory import Run
+def _warn(message: str) -> None:
+    print(printable(f"warning: {message}"), file=sys.stderr)
 
-    found = list_checkpoints(Run(run).checkpoints_path)
+
+def _candidates(opened: Run, best: bool, iteration: int | None) -> list[Checkpoint]:
+    found, run = opened.checkpoints(), opened.location
     if not found:
-        raise RefusedError(f"{run} has no checkpoint; train it until it has saved one")
+        raise RefusedError(f"{run} has no checkpoint{where_else(opened) or '; train it until it has saved one'}")
     if best:
         if (chosen := best_of(found)) is None:
             raise RefusedError(f"no checkpoint of {run} has a score for checkpoint.monitor; leave out --best")
@@ -49,14 +57,3 @@ def _candidates(run: Path, best: bool, iteration: int | None) -> list["Checkpoin
         return chosen_ones
     kept = ", ".join(str(each.iteration) for each in found)
     raise RefusedError(f"{run} has no checkpoint of iteration {iteration}; choose one of {kept}")
-
-
-def _first_good(candidates: list["Checkpoint"]) -> "Checkpoint":
-    damaged: list[str] = []
-    for checkpoint in candidates:
-        if (damage := checkpoint.damage()) is None:
-            for complaint in damaged:
-                print(printable(f"warning: {complaint}; falling back to an older one"), file=sys.stderr)
-            return checkpoint
-        damaged.append(f"{checkpoint.path} is DAMAGED ({damage})")
-    raise RefusedError(f"{damaged[0]}; restore it from a copy, or choose another checkpoint")

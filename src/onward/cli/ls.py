@@ -1,5 +1,6 @@
 """`onward ls`"""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -18,15 +19,18 @@ _KEYS = ("status", "iteration", "max_iter", "goodput", "wall_sec")
 
 
 def ls(
-    root: Annotated[Path, typer.Argument(metavar="ROOT", help="Where to look.", readable=False)] = Path("runs"),
+    root: Annotated[str, typer.Argument(metavar="ROOT", help="A directory, or an s3:// URL.")] = "runs",
     as_json: JsonOption = False,
 ) -> None:
     """List the runs under a directory, with status, progress and goodput."""
     from onward.report.terminal import make_console, make_table
 
-    if not root.is_dir():
+    if root.startswith("s3://"):
+        entries = _entries_in_bucket(root.rstrip("/"))
+    elif Path(root).is_dir():
+        entries = [_entry(str(path)) for path in _runs_under(Path(root))]
+    else:
         raise RefusedError(f"{root} is not a directory; give one that holds runs")
-    entries = [_entry(path) for path in _runs_under(root)]
     if as_json:
         print(to_json(entries, indent=2))
     elif entries:
@@ -45,18 +49,31 @@ def _runs_under(root: Path) -> Iterator[Path]:
         yield from (path for name in inner if (path := Path(folder, name)).is_symlink() and (path / MARKER).is_file())
 
 
-def _entry(path: Path) -> dict[str, Any]:
+def _entries_in_bucket(root: str) -> list[dict[str, Any]]:
+    from onward.runs.bucket import Bucket, BucketError
+
+    with contextlib.closing(Bucket()) as bucket:
+        try:
+            urls = [f"{root}/{key}" for key in sorted(bucket.sizes(root))]
+        except BucketError as error:
+            raise RefusedError(f"{error}; check the URL, the endpoint and the credentials") from None
+        return [_entry(url.removesuffix(f"/{MARKER}"), bucket) for url in urls if url.endswith(f"/{MARKER}")]
+
+
+def _entry(path: str, bucket: Any = None) -> dict[str, Any]:
     from onward.report.summary import summarize
     from onward.report.timeline import Timeline
+    from onward.runs.remote import open_run
 
     try:
-        summary = summarize(Timeline.read(path), brief=True)
+        with open_run(path, bucket) as run:
+            summary = summarize(Timeline.read(run), brief=True)
     except (RefusedError, OSError) as error:  # One bad run must not hide the others.
         print(printable(f"warning: {error}"), file=sys.stderr)
-        return {"run_dir": str(path), **dict.fromkeys((*_KEYS, "attempts", "last_seen")), "status": "unreadable"}
+        return {"run_dir": path, **dict.fromkeys((*_KEYS, "attempts", "last_seen")), "status": "unreadable"}
     attempts = summary["attempts"]
     seen = attempts[-1]["started_at"] + attempts[-1]["wall_sec"] if attempts else None
-    return {"run_dir": str(path), **{key: summary[key] for key in _KEYS}, "attempts": len(attempts), "last_seen": seen}
+    return {"run_dir": path, **{key: summary[key] for key in _KEYS}, "attempts": len(attempts), "last_seen": seen}
 
 
 def _row(entry: dict[str, Any]) -> list[Any]:

@@ -19,11 +19,13 @@ def report(
     from onward.report.summary import summarize
     from onward.report.terminal import print_report
     from onward.report.timeline import Timeline
+    from onward.runs.remote import open_run
 
-    timeline = Timeline.read(run)
-    summary = summarize(timeline)
+    with open_run(run) as opened:
+        timeline = Timeline.read(opened)
+        summary = summarize(timeline)
     if html is not None:
-        write_output(run, html, [render_page(timeline, summary)])
+        write_output(opened.path, html, [render_page(timeline, summary)])
     if as_json:
         print(to_json(summary, indent=2))
     elif html is None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import attrs
 
 from onward.config import nodes
-from onward.config.nodes import UnknownKeyError, adopt, is_mapping, join, rebuild, refuse_change
+from onward.config.nodes import UnknownKeyError, adopt, is_mapping, is_sequence, join, rebuild, refuse_change
 from onward.config.scalars import Text, convert, kinds_of, nearest
 from onward.config.units import format_duration
 from onward.errors import ConfigError
@@ -154,9 +154,19 @@ def _as_annotated(value: Any, annotation: Any) -> Any:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         if isinstance(value, annotation):
             return value
+        if "enabled" in annotation._fields() and isinstance(value, bool | Text) and not absent:
+            value = nodes.Node(enabled=value)
         return annotation(**{str(key): each for key, each in _mapping(value, absent).items()})
     if typing.get_origin(annotation) is dict:
         return _mapping(value, absent)
+    listed = next(
+        (each for each in (annotation, *typing.get_args(annotation)) if typing.get_origin(each) is list), None
+    )
+    if listed is not None and is_sequence(value):
+        return nodes.Items(each if interpolates(each) else convert(each, typing.get_args(listed)) for each in value)
+    if listed is annotation:
+        items = [] if absent else [value] if not isinstance(value, str) else [Text(each) for each in value.split(",")]
+        return _as_annotated(items, annotation)
     kinds = kinds_of(annotation)
     if timedelta in kinds:
         return None if absent or (isinstance(value, Text) and value.lower() == "none") else value

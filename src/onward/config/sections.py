@@ -1,55 +1,54 @@
 """Every field of a config, with its type and default."""
 
-import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from onward.config import checks
 from onward.config.describe import describe, pretty
 from onward.config.lazy import check_calls
 from onward.config.resolve import resolve_tree
 from onward.config.section import Section, at_least, positive, section, setting
-from onward.config.units import Period, parse_duration
+from onward.config.units import parse_duration
 from onward.errors import ConfigError
 
 Duration = timedelta | str
 
 
-def _period(value: int | str) -> int | str:
-    Period.parse(value)
-    return value
+@section
+class ObjectStoreConfig(Section):
+    _path: ClassVar[str] = "job.object_store"
 
-
-def _location(value: str) -> str:
-    if not value or "\0" in value:
-        raise ValueError(f"must be a path, not {value!r}")
-    if "://" in value:
-        raise ValueError(f"must be a path on this machine, not the URL {value!r}")
-    return value
-
-
-def _folder_name(value: str) -> str:
-    if value.strip() in ("", ".", "..") or re.search(r"[/\0]", value):
-        raise ValueError(f"must be the name of one folder, not {value!r}; for a whole path, set job.run_dir")
-    return value
-
-
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", value):
-        raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {value!r}")
-    return value
+    endpoint: str | None = setting(None, checks.url("https", "http"))
+    credentials: str | None = setting(None)
+    timeout: Duration = setting("20s", parse_duration)
 
 
 @section
 class JobConfig(Section):
     _path: ClassVar[str] = "job"
 
-    project: str = setting("default", _folder_name)
-    group: str = setting("default", _folder_name)
-    name: str | None = setting(None, _folder_name)
-    local_root: str = setting("runs", _location)
-    run_dir: str | None = setting(None, _location)
+    project: str = setting("default", checks.folder_name)
+    group: str = setting("default", checks.folder_name)
+    name: str | None = setting(None, checks.folder_name)
+    local_root: str = setting("runs", checks.location)
+    run_dir: str | None = setting(None, checks.location)
     resume: Literal["auto", "must", "never"] = setting("auto")
+    s3_root: str | None = setting(None, checks.url("s3"))
+    object_store: ObjectStoreConfig = setting(ObjectStoreConfig)
+
+
+@section
+class EmaConfig(Section):
+    _path: ClassVar[str] = "trainer.ema"
+
+    enabled: bool | None = setting(None)
+    beta: float | None = setting(None, checks.below(1))
+    s: float | None = setting(None, checks.below(0.2886, least=0.0001))  # A flat average is 1 / sqrt(12) wide.
+
+    @property
+    def on(self) -> bool:
+        return (self.beta is not None or self.s is not None) if self.enabled is None else self.enabled
 
 
 @section
@@ -64,14 +63,15 @@ class TrainerConfig(Section):
     scheduler_interval: Literal["iteration", "epoch", "validation", None] = setting(None)
     seed: int = setting(0, at_least(0))
     deterministic: bool = setting(False)
-    device: str = setting("auto", _device)
+    device: str = setting("auto", checks.device)
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32")
     grad_scaler_args: dict[str, Any] = setting(dict)
     clip_grad_norm: float | None = setting(None, positive)
     clip_grad_norm_type: float = setting(2.0, positive)
+    ema: EmaConfig = setting(EmaConfig)
     logging_iter: int = setting(10, at_least(1))
     run_validation: bool = setting(True)
-    validation_iter: int | str | None = setting("1ep", _period)
+    validation_iter: int | str | None = setting("1ep", checks.period)
     max_val_iter: int | None = setting(None, at_least(1))
     skip_first_validation: bool = setting(False)
     max_time_per_run: Duration | None = setting(None, parse_duration)
@@ -79,16 +79,45 @@ class TrainerConfig(Section):
 
 
 @section
+class JitConfig(Section):
+    _path: ClassVar[str] = "checkpoint.jit"
+
+    enabled: bool | None = setting(None)
+    input_shape: list[int] = setting(list)
+    dtype: str = setting("float32")
+    device: str = setting("cpu")
+    strict: bool = setting(True)
+
+    @property
+    def on(self) -> bool:
+        return bool(self.input_shape) if self.enabled is None else self.enabled
+
+
+@section
 class CheckpointConfig(Section):
     _path: ClassVar[str] = "checkpoint"
 
-    save_iter: int | str | None = setting(None, _period)
+    type: Any = setting(None)
+    save_iter: int | str | None = setting(None, checks.period)
     save_interval: Duration | None = setting("10m", parse_duration)
+    early_sanity_check: int | None = setting(5, at_least(-1))
+    async_save: bool = setting(True)
     keep_last: int = setting(2, at_least(1))
-    keep_every: int | str | None = setting(None, _period)
+    keep_every: int | str | None = setting(None, checks.period)
     monitor: str = setting("val_loss")
     mode: Literal["min", "max"] = setting("min")
     save_top_k: int = setting(1, at_least(-1))
+    keep_local: bool = setting(True)
+    load_path: str | None = setting(None, checks.source)
+    load_training_state: bool = setting(False)
+    only_load_scheduler_state: bool = setting(False)
+    strict_resume: bool = setting(True)
+    keys_not_to_resume: list[str] = setting(list, checks.parts)
+    load_ema_to_reg: bool = setting(False)
+    allow_mismatched_size: bool = setting(False)
+    allow_optimizer_reinit_on_mismatch: bool = setting(False)
+    jit: JitConfig = setting(JitConfig)
+    verbose: bool = setting(True)
 
 
 @section
@@ -134,10 +163,25 @@ class Config(Section):
             raise ConfigError("the run has no name; set job.name or job.run_dir")
         if config.trainer.grad_scaler_args and config.trainer.precision != "fp16":
             raise ConfigError("trainer.grad_scaler_args has no effect; set trainer.precision=fp16 or remove it")
+        if config.trainer.ema.beta is not None and config.trainer.ema.s is not None:
+            raise ConfigError("trainer.ema.beta makes the EMA constant, and trainer.ema.s a power function; set one")
+        _check_checkpoint(config.checkpoint, config.job)
 
     def pretty_print(self, use_color: bool = False) -> str:
         """The config as indented `* name: value` lines."""
         return pretty(describe(self._tree()), use_color)
+
+
+def _check_checkpoint(config: CheckpointConfig, job: JobConfig) -> None:
+    if not config.keep_local and job.s3_root is None:
+        raise ConfigError("checkpoint.keep_local=false would keep no checkpoint at all; set job.s3_root")
+    if config.load_training_state and config.only_load_scheduler_state:
+        raise ConfigError("checkpoint.load_training_state and only_load_scheduler_state exclude each other; set one")
+    for name in ("load_training_state", "only_load_scheduler_state"):
+        if getattr(config, name) and config.load_path is None:
+            raise ConfigError(f"checkpoint.{name} has no effect; set checkpoint.load_path or remove it")
+    if config.jit.on and not config.jit.input_shape:
+        raise ConfigError("checkpoint.jit needs an example; set checkpoint.jit.input_shape, such as [1,3,224,224]")
 
 
 def resolve(config: Config) -> Config:
@@ -149,3 +193,11 @@ def run_path(job: JobConfig) -> Path:
     if job.run_dir is not None:
         return Path(job.run_dir).expanduser()
     return Path(job.local_root, job.project, job.group, job.name or "").expanduser()
+
+
+def run_url(job: JobConfig) -> str | None:
+    if job.s3_root is None:
+        return None
+    if job.run_dir is not None:
+        return f"{job.s3_root}/{run_path(job).resolve().name}"
+    return f"{job.s3_root}/{job.project}/{job.group}/{job.name}"

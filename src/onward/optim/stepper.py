@@ -18,6 +18,7 @@ from onward.optim.schedules import WarmupSchedule
 
 _Settings = list[dict[str, Any]]  # Of each parameter group.
 _RATES = ("lr", "initial_lr")
+_SHAPE_STATE = ("amsgrad", "centered")  # Settings that need state of their own.
 _ABSENT = object()
 
 
@@ -105,22 +106,40 @@ class Stepper:
             "scores": self._scores,
         }
 
-    def load_state_dict(self, saved: dict[str, Any], steps: int) -> None:
-        """`steps` is how often a scheduler that the run did not have until now would have stepped."""
+    def misfit(self, saved: dict[str, Any]) -> str | None:
+        """Why the saved state would be of no use to this optimizer."""
         if saved["type"] != type(self.optimizer).__name__:
-            raise RefusedError(
-                f"the optimizer {self.name!r} was {saved['type']} and is now {type(self.optimizer).__name__}, "
-                "so its saved state does not fit; change it back, or start a new run with another job.name"
-            )
+            return f"the optimizer {self.name!r} was {saved['type']} and is now {type(self.optimizer).__name__}"
+        for key in _SHAPE_STATE if saved["state"] else ():
+            if any(each.get(key) for each in self._built) and not any(each.get(key) for each in saved["built"]):
+                return f"the optimizer {self.name!r} had no {key}, and has now"
+        return None
+
+    def load_schedule(self, saved: dict[str, Any] | None, steps: int) -> None:
+        """Only the place in the schedule, for an optimizer that starts anew."""
+        self._place(saved, steps)
+        if self.scheduler is not None:
+            self._replay()
+
+    def _place(self, saved: dict[str, Any] | None, steps: int) -> None:
+        """`steps` is how often a scheduler that the run did not have until now would have stepped."""
+        self._steps, self._scores = steps, saved["scores"] if saved else []
+        if saved and saved["built_schedule"] is not None and saved["built_schedule"][1] == self.interval:
+            self._steps = saved["steps"]
+
+    def load_state_dict(self, saved: dict[str, Any], steps: int | None) -> None:
+        """Without `steps`, the schedule starts anew."""
         count = len(saved["built"])
         regrouped = len(self._built) != count or self._names()[:count] != saved["groups"][:count]
         if not regrouped:
             known = len(self.optimizer.param_groups)
             for names, settings in zip(saved["groups"][known:], saved["settings"][known:], strict=True):
-                self.optimizer.add_param_group({"params": [self._parameters[name] for name in names], **settings})
+                parameters = [self._parameters[name] for name in names if name in self._parameters]
+                self.optimizer.add_param_group({"params": parameters, **settings})
         self._load_tensors(saved)
-        same_clock = saved["built_schedule"] is not None and saved["built_schedule"][1] == self.interval
-        self._steps, self._scores = saved["steps"] if same_clock else steps, saved["scores"]
+        if steps is None:
+            return
+        self._place(saved, steps)
         rescheduled = regrouped or not _same(self._built_schedule, saved["built_schedule"])
         rescheduled |= any(
             not _same(now.get(key), then.get(key))

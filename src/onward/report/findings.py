@@ -3,6 +3,8 @@
 Each finding needs both a share of the run and some seconds, so that a short healthy run gets none.
 """
 
+import bisect
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from onward.report.performance import SAVES
 from onward.report.ranks import RankSums, straggler
 from onward.report.timeline import Life
 from onward.report.wording import counted, duration
+from onward.runs.attempts import CLEAN_ENDS
 from onward.telemetry.names import LIBRARY_IMPORT, Name
 
 _Found = Iterator[tuple[str, float, str]]  # Kind, seconds to be saved, and the advice.
@@ -31,7 +34,7 @@ _JOURNAL_LAG_NS = 0.5e9
 
 def find(accounts: list[Account], ranks: list[RankSums], totals: dict[str, float]) -> list[dict[str, Any]]:
     """The most valuable first. `totals` is the ledger in seconds."""
-    checks = (_starved_loader, _saves, _slow_startup, _slowdown, _repeated_crash)
+    checks = (_starved_loader, _saves, _slow_startup, _slowdown, _slow_validation, _repeated_crash)
     found = [*(each for check in checks for each in check(accounts, totals)), *_straggler(ranks)]
     return [
         {"kind": kind, "message": f"{advice}. That would have saved about {duration(saved)}.", "saves_sec": saved}
@@ -62,7 +65,7 @@ def _saves(accounts: list[Account], totals: dict[str, float]) -> _Found:
     if not iterations or not training:
         return
     count, blocked = sum(account.count_of(*SAVES) for account in accounts), totals["checkpoint_save"]
-    losses = [account.ledger["lost_work"] / 1e9 for account in accounts if not all(account.life.kept_flags)]
+    losses = [account.ledger["lost_work"] / 1e9 for account in accounts if _lost_unsaved(account.life)]
     cost, interval, failures = blocked / (count or 1), training / (count or 1), len(losses)
     best = math.sqrt(2 * cost * training / failures) if failures else 100 * cost
     best = max(best if count else training / (10 * failures or 1), training / iterations)
@@ -78,6 +81,11 @@ def _saves(accounts: list[Account], totals: dict[str, float]) -> _Found:
         if saved >= least / 2:
             story = f"{duration(sum(losses))} of work was lost, unsaved, in {counted(failures, 'attempt')}"
             yield "rare_saves", saved, f"{story}. {remedy}"
+
+
+def _lost_unsaved(life: Life) -> bool:
+    """Not so if it ended well and the run was then begun anew."""
+    return not all(life.kept_flags) and (life.kept_through > 0 or life.end_reason not in CLEAN_ENDS)
 
 
 def _setting(seconds: float) -> str:
@@ -99,21 +107,41 @@ def _slow_startup(accounts: list[Account], totals: dict[str, float]) -> _Found:
     yield "slow_startup", parts[what], story
 
 
+def _quarters(times: list[int]) -> Iterator[list[list[int]]]:
+    """By count, and by time: a late slowdown has few iterations and much of the time."""
+    elapsed = list(itertools.accumulate(times))
+    by_time = [bisect.bisect_right(elapsed, sum(elapsed[-1:]) * n / 4) for n in range(5)]
+    for bounds in ([len(times) * n // 4 for n in range(5)], by_time):
+        parts = [times[start:end] for start, end in itertools.pairwise(bounds)]
+        if min(map(len, parts)) >= 5:
+            yield parts
+
+
 def _slowdown(accounts: list[Account], totals: dict[str, float]) -> _Found:
     slowed = []
     for account in accounts:
-        times, quarter = account.kept, len(account.kept) // 4
-        if quarter >= 5:
-            medians = [statistics.median(times[n * quarter : (n + 1) * quarter]) / 1e9 for n in range(4)]
+        for parts in _quarters(account.kept):
+            medians = [statistics.median(part) / 1e9 for part in parts]
             first, last = medians[0], medians[-1]
             if last >= 1.3 * first and last >= 0.9 * max(medians):  # It did not recover.
-                slowed.append((sum(max(0, each - first) for each in medians) * quarter, first, last, account))
+                lost = sum(max(0, median - first) * len(part) for median, part in zip(medians, parts, strict=True))
+                slowed.append((lost, first, last, account))
+                break
     if (lost := sum(each[0] for each in slowed)) >= max(1.0, 0.05 * _running(totals)):
         _, first, last, account = max(slowed, key=lambda each: each[0])
         story = (
             f"In attempt {account.life.attempt.number}, iterations slowed from {duration(first)} to {duration(last)}"
         )
         yield "slowdown", lost, f"{story}. Look for a list or cache that grows, throttling, or a neighbour's load"
+
+
+def _slow_validation(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    count, spent = sum(account.count_of(Name.VALIDATION_LOOP) for account in accounts), totals["validation"]
+    if count >= 4 and spent >= max(5.0, 0.3 * _running(totals)):
+        remedy = "Raise trainer.validation_iter or set trainer.max_val_iter"
+        remedy = "Validate less often or on less data" if accounts[-1].life.own_loop else remedy
+        story = f"{counted(count, 'validation')} took {spent / _running(totals):.0%} of the time"
+        yield "slow_validation", spent - 0.1 * _running(totals), f"{story}. {remedy}, so that they take 10%"
 
 
 def _straggler(ranks: list[RankSums]) -> _Found:
@@ -127,7 +155,7 @@ def _straggler(ranks: list[RankSums]) -> _Found:
 def _place_of_death(life: Life) -> range:
     """The iterations that it may have died in. 0 stands for the start-up."""
     if life.end_iteration is None:
-        return range(1)
+        return range(1) if life.end_reason == "error" or life.end - life.start > _JOURNAL_LAG_NS else range(0)
     first, ends = life.end_iteration + 1, life.journal.iterations.ends[-1000:]
     if life.end_reason == "error":
         return range(first, first + 1)
@@ -151,7 +179,7 @@ def _repeated_crash(accounts: list[Account], totals: dict[str, float]) -> _Found
             where = f"{'at' if len(place) == 1 else 'near'} iteration {place.start:,}" if place.start else "in start-up"
             detail = group[-1].life.attempt.record.get("end_detail")
             cause = f"with {detail[:200]}" if detail else "without a word, as when memory runs out"
-            remedy = "Running it again will not help: look at that batch and at the attempt's log"
+            remedy = "Running it again will not help: look at that batch and at what the attempt printed"
             wasted = sum(sum(each.ledger.values()) - each.ledger["productive"] for each in group[1:]) / 1e9
-            remedy = remedy if place.start else "Look at the attempt's log"
+            remedy = remedy if place.start else "Look at what the attempt printed"
             yield "repeated_crash", wasted, f"{len(group)} attempts died {where}, the last {cause}. {remedy}"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from onward.report.charts import Points, escaped, line_chart, timeline_chart
@@ -19,7 +20,7 @@ _PAIRS = {"iteration_time_p50_sec": "iteration_time_p99_sec"}
 
 
 def render_page(timeline: Timeline, report: dict[str, Any]) -> str:
-    name = escaped(timeline.run.path.resolve().name)
+    name = escaped(Path(timeline.run.location).resolve().name)
     length = f" of {report['max_iter']:,}" if report["max_iter"] else ""
     figures = {
         "goodput": f"{report['goodput']:.1%}",

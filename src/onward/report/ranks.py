@@ -36,6 +36,10 @@ class RankSums:
         for name, cost in zip(_COSTS, (wait, forward, ledger["productive"] + wait), strict=True):
             self.costs[name] += cost
 
+    @property
+    def paused(self) -> int:
+        return sum(self.ledger[entry] for entry in ("validation", "checkpoint_save", "other"))
+
     def to_json(self) -> dict[str, Any]:
         seconds = {entry: self.ledger[entry] / 1e9 for entry in ENTRIES if entry != "downtime"}
         return {"rank": self.rank, "host": self.host, "iterations": self.iterations, "time_sec": seconds}
@@ -55,9 +59,14 @@ def straggler(ranks: list[RankSums]) -> tuple[RankSums, str, float] | None:
     if len(ranks) < 2:
         return None
     iteration = statistics.median_low(each.costs["in all"] / each.iterations for each in ranks)
+    longest_pause = max(each.paused for each in ranks)
     for cost in _COSTS:
         means = [each.costs[cost] / each.iterations for each in ranks]
-        excess, worst = max(means) - statistics.median_low(means), ranks[means.index(max(means))]
+        # Where one rank validates or saves alone, the others wait for it outside any span.
+        excused = [
+            mean - (longest_pause - each.paused) / each.iterations for mean, each in zip(means, ranks, strict=True)
+        ]
+        excess, worst = max(excused) - statistics.median_low(means), ranks[excused.index(max(excused))]
         if excess >= _LEAST_SHARE * iteration and excess * worst.iterations >= _LEAST_NS:
             return worst, cost, excess
     return None

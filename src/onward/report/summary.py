@@ -20,7 +20,7 @@ def summarize(timeline: Timeline, *, brief: bool = False) -> dict[str, Any]:
     wall = sum(totals.values())
     attempts = [_attempt(account) for account in accounts]
     summary = {
-        "run_dir": str(timeline.run.path),
+        "run_dir": timeline.run.location,
         "status": timeline.status,
         "iteration": timeline.iteration,
         "max_iter": timeline.max_iter,
@@ -61,6 +61,7 @@ def _attempt(account: Account) -> dict[str, Any]:
         "end_iteration": life.end_iteration,
         "end_reason": life.end_reason,
         "end_detail": life.attempt.record.get("end_detail"),
+        "journal_is_whole": bool(life.journal.last("end")) or life.end_reason in ("running", "crashed"),
         "open_spans": list(still_open),  # Outermost first.
         "lost_iterations": life.kept_flags.count(False),
         "time_sec": _seconds(account.ledger),  # Its downtime is that before it.

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from onward.runs.attempts import CLEAN_ENDS, Attempt
-from onward.runs.checkpoints import list_checkpoints
 from onward.runs.directory import RANKS, Run
 from onward.telemetry.journal import Journal, read_journal
 from onward.telemetry.names import Name
@@ -84,8 +83,7 @@ class Timeline:
     rank: int = 0  # Whose journals `lives` has. Another only if rank 0 keeps none.
 
     @classmethod
-    def read(cls, path: Path) -> "Timeline":
-        run = Run(path)
+    def read(cls, run: Run) -> "Timeline":
         live = run.is_live()  # Asked first: an attempt that ends meanwhile is not taken for a crashed one.
         attempts = run.attempts()
         rank, lives = _stand_in(run) if not attempts else (0, [])
@@ -183,5 +181,5 @@ def _mark_kept(run: Run, lives: list[Life]) -> int:
 def _last_save(run: Run, life: Life, start: int) -> int:
     saves = [record["iteration"] for record in life.journal.records["saved"]]
     if run.kind == "trainer":  # It may have died between the commit and the record of it.
-        saves += [checkpoint.iteration for checkpoint in list_checkpoints(run.checkpoints_path)]
+        saves += [checkpoint.iteration for checkpoint in run.checkpoints()]
     return int(max([start, *saves]))

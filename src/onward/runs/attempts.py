@@ -1,5 +1,6 @@
 """The record that each attempt keeps of itself, in `attempts/NNNN/`."""
 
+import glob
 import os
 import platform
 import shutil
@@ -68,11 +69,12 @@ class Attempt:
         """Forget a launch that never became an attempt: it was refused, or had nothing to do."""
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def record_code(self, directory: Path) -> None:
+    def record_code(self, directory: Path, secret_file: str | None = None) -> None:
         """Note the commit and the uncommitted changes of the checkout that holds `directory`."""
         if commit := _git(directory, "rev-parse", "HEAD"):
             self.update(git_commit=commit.decode().strip())
-            if diff := _git(directory, "diff", "--no-ext-diff", "--no-color", "HEAD"):
+            hidden = [f":(top,exclude,glob)**/{glob.escape(Path(secret_file).name)}"] if secret_file else []
+            if diff := _git(directory, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ":/", *hidden):
                 (self.path / "git.diff").write_bytes(diff)
 
 

@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import xxhash
+from typing import TYPE_CHECKING, Any
 
 from onward.runs.files import read_json_object
+
+if TYPE_CHECKING:
+    import xxhash
 
 MANIFEST = "manifest.json"
 PARTIAL = ".partial"
@@ -26,13 +27,16 @@ _BLOCK_BYTES = 1 << 20
 
 
 def new_checksum() -> "xxhash.xxh3_128":
+    import xxhash  # Not above: telemetry opens runs, and loads only the standard library.
+
     return xxhash.xxh3_128()
 
 
 def seal(manifest: dict[str, Any]) -> dict[str, Any]:
     """Add the checksum by which a manifest vouches for itself."""
     content = {key: value for key, value in manifest.items() if key != "checksum"}
-    return {**content, "checksum": xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())}
+    (checksum := new_checksum()).update(json.dumps(content, sort_keys=True).encode())
+    return {**content, "checksum": checksum.hexdigest()}
 
 
 @dataclass(frozen=True, order=True)
@@ -54,8 +58,13 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> dict[str, Any]:
         """Empty if it is missing or damaged."""
-        manifest = read_json_object(self.path / MANIFEST) or {}
-        return manifest if manifest == seal(manifest) and _lists_files(manifest) else {}
+        return checked_manifest(read_json_object(self.path / MANIFEST) or {})
+
+    def having(self, manifest: dict[str, Any]) -> "Checkpoint":
+        """The same one with a manifest that is not read from its path."""
+        twin = Checkpoint(self.iteration, self.revision, self.path)
+        vars(twin)["manifest"] = manifest
+        return twin
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -78,20 +87,29 @@ class Checkpoint:
                 return f"{name} is missing"
             if (size := path.stat().st_size) != expected["size"]:
                 return f"{name} has {size} bytes, not {expected['size']}"
-            if _checksum_of(path) != expected["checksum"]:
+            if checksum_of(path) != expected["checksum"]:
                 return f"{name} fails its checksum"
         return None
+
+
+def checked_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Empty if it is damaged."""
+    return manifest if manifest == seal(manifest) and _lists_files(manifest) else {}
+
+
+def _stays_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 def _lists_files(manifest: dict[str, Any]) -> bool:
     files = manifest.get("files")
     return isinstance(files, dict) and all(
-        Path(name).name == name and isinstance(file, dict) and isinstance(file.get("size"), int) and "checksum" in file
+        _stays_inside(name) and isinstance(file, dict) and isinstance(file.get("size"), int) and "checksum" in file
         for name, file in files.items()
     )
 
 
-def _checksum_of(path: Path) -> str:
+def checksum_of(path: Path) -> str:
     checksum, block = new_checksum(), memoryview(bytearray(_BLOCK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):

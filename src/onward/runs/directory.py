@@ -5,11 +5,13 @@ import itertools
 import re
 import time
 import uuid
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
+from onward.runs.checkpoints import Checkpoint, list_checkpoints
 from onward.runs.files import read_json_object, replace_json
 from onward.runs.lock import RunLock, is_locked
 
@@ -29,7 +31,7 @@ class Run:
     """A run directory, opened for reading."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.location = path, str(path)
         try:
             marker = read_json_object(path / MARKER)
         except OSError as error:
@@ -52,8 +54,33 @@ class Run:
         paths = [path for path in (self.path / "attempts").glob("*") if path.name.isdecimal()]
         return [Attempt.read(path) for path in sorted(paths, key=lambda path: int(path.name))]
 
+    def checkpoints(self) -> list[Checkpoint]:
+        return list_checkpoints(self.checkpoints_path)
+
+    def place_of(self, checkpoint: Checkpoint) -> str:
+        return str(checkpoint.path.absolute())
+
+    def has(self, checkpoint: Checkpoint) -> bool:
+        """A live run may have pruned it since it was listed."""
+        return checkpoint.path.exists()
+
+    def damage(self, checkpoint: Checkpoint) -> str | None:
+        """What is wrong with it. If nothing is, it can be read at its path."""
+        return checkpoint.damage()
+
     def is_live(self) -> bool:
         return is_locked(self.path / LOCK)
+
+
+def first_good(run: Run, candidates: list[Checkpoint], warn: Callable[[str], object]) -> Checkpoint:
+    damaged: list[str] = []
+    for checkpoint in candidates:
+        if (damage := run.damage(checkpoint)) is None:
+            for complaint in damaged:
+                warn(f"{complaint}; falling back to an older one")
+            return checkpoint
+        damaged.append(f"{run.place_of(checkpoint)} is DAMAGED ({damage})")
+    raise RefusedError(f"{damaged[0]}; restore it from a copy, or choose another checkpoint")
 
 
 def _why_no_run(path: Path) -> str:
@@ -69,23 +96,31 @@ def _why_no_run(path: Path) -> str:
 class Claim:
     """The right to write a run, which is created if need be, and the attempt that does the writing."""
 
-    def __init__(self, path: Path, kind: Kind) -> None:
+    def __init__(self, path: Path, kind: Kind, prepare: Callable[[Path], None] | None = None) -> None:
+        """`prepare` is called once the lock is held, and may bring the run there from elsewhere."""
         self._made: list[Path] = []
         try:
-            self._take(path, kind)
+            self._take(path, kind, prepare)
+        except RefusedError:
+            self._unmake()
+            raise
         except OSError as error:
             self._unmake()
             raise _unwritable(path, error) from None
 
-    def _take(self, path: Path, kind: Kind) -> None:
+    def _take(self, path: Path, kind: Kind, prepare: Callable[[Path], None] | None) -> None:
         _check_usable(path, kind)
         wanted = [path / MARKER, path / "attempts", path / LOCK, path, *path.parents]
         missing = [each for each in wanted if not each.exists()]
         path.mkdir(parents=True, exist_ok=True)
         self._lock = RunLock(path / LOCK)
         try:
-            if not (path / MARKER).exists():
-                self._made = missing
+            self._made = [] if (path / MARKER).exists() else missing
+            if prepare is not None:
+                prepare(path)
+            if (path / MARKER).exists():
+                self._made = []
+            else:
                 replace_json(path / MARKER, _new_marker(kind))
             self.run = Run(path)
             self.earlier = self.run.attempts()
@@ -101,6 +136,8 @@ class Claim:
         self._unmake()
 
     def _unmake(self) -> None:
+        if any(path.name == "attempts" and path.is_dir() and any(path.iterdir()) for path in self._made):
+            return  # Attempts have come from a mirror.
         for path in self._made:
             with contextlib.suppress(OSError):  # A parent that others use by now is not empty, and stays.
                 path.rmdir() if path.is_dir() else path.unlink()
@@ -152,9 +189,9 @@ def _check_usable(path: Path, kind: Kind) -> None:
             )
 
 
-def claim_next_version(parent: Path) -> Claim:
+def claim_next_version(parent: Path, elsewhere: Iterable[str] = ()) -> Claim:
     """Claim the next free `version_N`. Launches that race each get their own."""
-    taken = [path.name.removeprefix("version_") for path in parent.glob("version_*")]
+    taken = [name.removeprefix("version_") for name in (*elsewhere, *(each.name for each in parent.glob("version_*")))]
     for number in itertools.count(max((int(n) + 1 for n in taken if n.isdecimal()), default=0)):
         path = parent / f"version_{number}"
         missing = [each for each in (path, *path.parents) if not each.exists()]

@@ -20,6 +20,11 @@ def sync_directory(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def write_durably(path: Path, data: bytes) -> None:
     with path.open("wb") as file:
         file.write(data)

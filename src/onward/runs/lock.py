@@ -43,7 +43,7 @@ class RunLock:
                     owner = path.read_text(errors="replace") or "another process"
                     raise RefusedError(
                         f"{path.parent} is locked by {owner}, which is still running; "
-                        "wait for it, stop it, or choose another job.name"
+                        "wait for it, stop it, or choose another run directory"
                     ) from None
                 time.sleep(0.02)
             except OSError as error:

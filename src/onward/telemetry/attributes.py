@@ -32,6 +32,10 @@ class Attributes(dict[str, Value]):
             self[as_text(name)] = _plain(value)
         return self
 
+    @classmethod
+    def merge(cls, attributes: Mapping[Any, Any] | None, other: Mapping[Any, Any] | None) -> Self:
+        return cls({**(attributes or {}), **(other or {})})
+
     def to_json(self) -> dict[str, Value]:
         return dict(self)
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from onward.errors import one_line
+from onward.randomness import own_randomness
 from onward.telemetry.exporters.base import Exporter, RunInfo
-from onward.telemetry.randomness import own_randomness
 
 logger = logging.getLogger(__name__)
 

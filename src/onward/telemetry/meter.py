@@ -31,6 +31,7 @@ class Meter:
         self.in_iteration = False
         self.facts: dict[str, Any] = {}  # The settings as last read.
         self.memory: dict[str, int] = {}
+        self.given_start: int | None = None
         self.loop_began: int | None = None
         self.validation_times = Times()
         self.rows, self.saves = Rows(session), Saves(session)
@@ -65,6 +66,10 @@ class Meter:
         """Returns the attributes of the loop's span."""
         self.read_facts()
         start, batch = given["train_iterations_start"] or 0, self.facts.get("global_batch_size")
+        again, self.given_start = start == self.given_start, start
+        if again:  # One loop for each epoch, with no checkpoint loaded in between: the count goes on.
+            start = given["train_iterations_start"] = self.iteration
+            given["train_samples_start"] = self.samples
         for name in ("train_iterations_target", "train_samples_target"):
             given[name] = self._session.read(name) if given[name] is None else given[name]
         if given["train_samples_start"] is None and batch:

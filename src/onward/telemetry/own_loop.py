@@ -81,6 +81,8 @@ def end_attempt() -> None:
 def begin_attempt(
     settings: Settings, run_dir: str | os.PathLike[str] | None, exporters: list[Any], rank: int | None
 ) -> Session:
+    if getattr(_this_process(), "_inheriting", False):  # A spawned worker runs the main module's top level again.
+        return active.session
     if active.session.of_trainer:
         active.session.fault(OnwardError("the trainer has configured telemetry; use its config's telemetry section"))
         return active.session
@@ -108,10 +110,16 @@ def begin_attempt(
     return session
 
 
+def _this_process() -> Any:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing and multiprocessing.current_process()
+
+
 def _close_at_exit(session: Session, claim: Claim | None) -> None:
     def at_exit() -> None:
         # Python leaves an uncaught exception there. At a prompt, that ends nothing.
-        session.close(*ending_of(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        session.close(*(ending_of(error) if error else session.loop_ending))
 
     def when_closed(reason: EndReason, detail: str | None) -> None:
         atexit.unregister(at_exit)
@@ -123,3 +131,7 @@ def _close_at_exit(session: Session, claim: Claim | None) -> None:
 
     session.when_closed = when_closed
     atexit.register(at_exit)
+    if getattr(_this_process(), "_parent_pid", None):  # Such a process leaves without calling those.
+        import multiprocessing.util
+
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=0)

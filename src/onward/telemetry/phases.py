@@ -154,6 +154,7 @@ class TrainingLoop(Phase):
         self.add_attributes(session.meter.begin_loop(self._times[0], **given))
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
+        session.loop_ending = session.loop_ending if isinstance(error, GeneratorExit) else ending_of(error)
         if update := session.meter.end_loop():
             self._emit("training_metrics_update", update)
 
@@ -188,6 +189,8 @@ class Pause(Phase):
 
     def _starting(self, session: Session) -> None:
         session.meter.pause(self._track, self._times[0])
+        if self.name == Name.CHECKPOINT_LOAD:
+            session.meter.given_start = None
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
         session.meter.unpause(self._track, self._times[1])

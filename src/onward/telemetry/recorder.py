@@ -24,6 +24,7 @@ MOST_UNWRITTEN = 3 * 50_000  # Values in a track.
 
 _WRITE_EVERY_SEC = 0.4
 _CATCH_UP_SEC = 0.2
+_HURRY_SEC = 0.05
 
 # Without the newest of each of these, the rest of a journal could not be understood.
 _VITAL = frozenset({"begin", "application", "loop", "settings", "saved", "end"})
@@ -65,6 +66,9 @@ class Recorder:
     def flush(self, *, durable: bool = False) -> None:
         """Write what has been recorded so far."""
 
+    def hurry(self) -> None:
+        """Have it written now, unless that takes long."""
+
     def catch_up(self, track: Track) -> None:
         """The track has grown too long."""
 
@@ -104,6 +108,16 @@ class JournalRecorder(Recorder):
             self._written.set()
             self._wake.wait(_WRITE_EVERY_SEC)
             self._wake.clear()
+
+    def hurry(self) -> None:
+        deadline = time.monotonic() + _HURRY_SEC
+        self._wake.set()
+        while (left := deadline - time.monotonic()) > 0:
+            self._written.clear()
+            if not self._records and self._lock.acquire(timeout=left):
+                return self._lock.release()
+            self._written.wait(min(left, 0.002))
+        return None
 
     def catch_up(self, track: Track) -> None:
         """A busy thread can keep the writer from the interpreter's lock for long, so it gives way."""

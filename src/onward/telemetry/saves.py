@@ -35,8 +35,9 @@ class Saves:
         """Returns the attributes of the save's span."""
         self._attempts += 1
         self._due[step] = self._work()
-        # A save from within an iteration holds that iteration's update too.
-        self._due[step]["holds"] = self._session.meter.iteration + self._session.meter.in_iteration
+        # Loops count their steps from 0 or from 1, and save within an iteration or after it.
+        reached = self._session.meter.iteration + self._session.meter.in_iteration
+        self._due[step]["holds"] = reached if step >= reached - 1 else step
         if len(self._due) > _MOST_DUE:
             self._due.pop(next(iter(self._due)), None)
         return {**self._labels(step), "save_checkpoint_attempt_count": self._attempts}
@@ -47,7 +48,7 @@ class Saves:
     def succeed(self, step: int, at: int, size_bytes: int | None) -> dict[str, Any]:
         session, work = self._session, self._due.pop(step, {})
         session.recorder.record("saved", at, iteration=work.pop("holds", step), size_bytes=size_bytes)
-        session.recorder.flush()  # Or a crash just now would leave a gap between the journal and the checkpoint.
+        session.recorder.hurry()  # Or a crash just now would leave a gap between the journal and the checkpoint.
         now, began = session.msec_of(at) / 1e3, session.meter.loop_began
         self._successes += 1
         self._first_success = self._first_success or now

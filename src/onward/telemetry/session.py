@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ class Session:
         self.on = True
         self.of_trainer = False  # Then the trainer alone ends it.
         self.application: Application | None = None
+        self.loop_ending: tuple[EndReason, str | None] = "exited", None  # Of the latest training loop.
         self.when_closed: Callable[[EndReason, str | None], None] = lambda reason, detail: None
         self.local = _PerThread(self)
         self.meter = Meter(self)
@@ -48,15 +50,15 @@ class Session:
         """From milliseconds since 1970 to the journal's clock. None is now."""
         if msec is not None:
             try:
-                if 0 <= msec < 9e12:
+                if 0 <= msec < 9e12 and abs(msec - time.time()) > 1e8:  # Or it is in seconds.
                     return int(msec) * 1_000_000 + round(float(msec % 1) * 1e6) - self.recorder.epoch_offset
                 raise ValueError
             except (TypeError, ValueError):
                 self.fault(ValueError(f"{msec!r} is no time; give milliseconds since 1970"))
         return clock()
 
-    def msec_of(self, time: int) -> float:
-        return (time + self.recorder.epoch_offset) / 1e6
+    def msec_of(self, moment: int) -> float:
+        return (moment + self.recorder.epoch_offset) / 1e6
 
     def read(self, name: str) -> Any:
         """A setting; None if its function fails."""
@@ -73,7 +75,7 @@ class Session:
         message, strategy = one_line(error), self.settings.error_handling_strategy
         if not self._faults:
             kind = "incomplete_telemetry_data" if self.dispatcher.has_sent else "no_telemetry_data"
-            event = Event.create("telemetry_data_error", {"error_type": kind, "error_message": message})
+            event = Event.create("telemetry_data_error", {"telemetry_data_error_type": kind, "error_message": message})
             self.dispatcher.send("export_telemetry_data_error", event)
         if message not in self._faults and len(self._faults) < _MOST_WARNINGS:
             self._faults.add(message)
@@ -82,7 +84,7 @@ class Session:
                 outcome = "telemetry is off from here on" if strategy == "disable" else "training goes on"
                 logger.warning("telemetry: %s (%s)", message, outcome)
         if strategy == "raise":
-            raise error
+            raise self.settings.as_raised(error)
         if strategy == "disable":
             self.close("exited", f"telemetry turned itself off: {message}")
 

@@ -73,6 +73,7 @@ class Settings:
     exports: Callable[[str], bool] = lambda name: name not in PER_ITERATION
     measures_saves: Callable[[], bool] = lambda: True
     reports_flops: Callable[[], bool] = lambda: True
+    as_raised: Callable[[Exception], Exception] = lambda error: error
     opening_events: Callable[[], list[Event]] = list  # For the application's span.
 
     def __post_init__(self) -> None:

@@ -30,6 +30,7 @@ class Span:
     _end: int | None = None
     _detailed = False  # It has attributes, or exporters know of it.
     _exported = _failed = False
+    _given_parent: "Span | None" = None
     _id: str | None = None
     _attributes: Attributes | None = None
     _start_attributes: Mapping[Any, Any] | None = None
@@ -87,6 +88,11 @@ class Span:
         return self._id
 
     @property
+    def name_str(self) -> str:
+        """As nv-one-logger calls it."""
+        return self.name
+
+    @property
     def attributes(self) -> Attributes:
         """With `duration_msec` once the span has ended."""
         if self._attributes is None:
@@ -140,6 +146,8 @@ class Span:
             self._track.session.dispatcher.send(method, event, host._copy())
 
     def _parent(self) -> "Span | None":
+        if self._given_parent is not None:
+            return self._given_parent
         outer: Any = (each for each in reversed(self._track.open) if each._exported and each is not self)
         parent: Span | None = next(outer, self._track.session.application)
         return parent

@@ -11,17 +11,15 @@ import torch
 
 import onward
 from onward import telemetry
-from onward.checkpoint.store import Store
+from onward.checkpoint.tracing import trace, write_traced
 from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe
-from onward.config.sections import run_path
 from onward.config.yaml_text import dump_yaml
 from onward.errors import ConfigError, OnwardError, RefusedError, one_line
 from onward.parallel.layout import Layout
 from onward.runs.attempts import EndReason
-from onward.runs.directory import Claim, claim_next_version
-from onward.telemetry.names import LIBRARY_IMPORT
-from onward.telemetry.phases import Application
+from onward.telemetry.names import LIBRARY_IMPORT, Name
+from onward.telemetry.phases import Application, Pause
 from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
 from onward.train.environment import choose_device, configured_torch, exactness
@@ -29,9 +27,10 @@ from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
 from onward.train.logs import AttemptLog, attempt_log
 from onward.train.loop import Loop
-from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume
+from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume, warm_start
 from onward.train.saving import Saver
 from onward.train.signals import StopSignals, catching_stop_signals
+from onward.train.site import Site
 from onward.train.stopping import Stopper
 
 if TYPE_CHECKING:
@@ -57,14 +56,15 @@ class Launch:
 def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
     config = trainer.config
     device = choose_device(config.trainer.device)
-    path = run_path(config.job).absolute()  # The user's code may change the working directory.
     with catching_stop_signals() as signals, attempt_log() as log:
         began = clock()
         importlib.import_module("torch._dynamo")  # The first optimizer would, and get the blame for the time.
         exporters = build_exporters(config)
         launch = replace(launch, imports=(*launch.imports, (began, clock())))
-        claim = claim_next_version(path) if config.job.resume == "never" else Claim(path, "trainer")
-        with contextlib.closing(_Life(trainer, launch, claim, log, exporters)) as life:
+        with (
+            contextlib.closing(Site(config)) as site,
+            contextlib.closing(_Life(trainer, launch, site, log, exporters)) as life,
+        ):
             try:
                 with configured_torch(device, config.trainer.deterministic):
                     return life.live(device, signals)
@@ -74,39 +74,51 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
 
 
 class _Life:
-    def __init__(self, trainer: "Trainer", launch: Launch, claim: Claim, log: AttemptLog, exporters: list[Any]) -> None:
-        self._trainer, self._launch, self._claim, self._log = trainer, launch, claim, log
-        self._attempt, self._previous = claim.attempt, last_trained(claim)
+    def __init__(self, trainer: "Trainer", launch: Launch, site: Site, log: AttemptLog, exporters: list[Any]) -> None:
+        self._trainer, self._launch, self._site, self._log = trainer, launch, site, log
+        self._attempt, self._previous = site.claim.attempt, last_trained(site.claim)
         self._job: Job | None = None
+        self._saver: Saver | None = None
         self._leaves_trace = True
+        self._mirror_error: OnwardError | None = None
         self._ending: tuple[EndReason, str | None] = "error", None
         self._outer_session = active.session
-        self._session = open_session(trainer.config, claim, exporters, rank=0)
+        self._session = open_session(trainer.config, site.claim, exporters, rank=0)
         self._application = Application()._begin_at(launch.started)
         for began, ended in launch.imports:
             self._session.local.track.spans.extend((LIBRARY_IMPORT, began, ended))
 
     def live(self, device: torch.device, signals: StopSignals) -> tuple[Job, EndReason]:
-        config, claim, layout = self._trainer.config, self._claim, Layout()
+        config, site, layout = self._trainer.config, self._site, Layout()
         config_text = dump_yaml(describe(config._tree()))
         (self._attempt.path / CONFIG_FILE).write_text(config_text, encoding="utf-8", errors="backslashreplace")
-        store = Store(claim.run.checkpoints_path, config.checkpoint)
-        checkpoint = find_checkpoint(claim, store, must=config.job.resume == "must")
+        checkpoint = find_checkpoint(site.claim, site.store, must=config.job.resume == "must")
         stopper = Stopper(config.trainer.max_time_per_run, self._launch.started, self._launch.exit_sec, signals, layout)
-        job = self._job = Job(self._trainer, claim.run.path, device, layout, stopper)
+        job = self._job = Job(self._trainer, site.claim.run.path, device, layout, stopper)
         if checkpoint is not None:
             resume(job, checkpoint, self._previous, config_text)
+        elif config.checkpoint.load_path:
+            warm_start(job, site.connect)
         job.validations.owed &= job.validation_feed is not None
         self._estimate_costs(job)
         if job.finished and not job.validations.owed and self._previous and self._previous.end_reason == "finished":
             self._leaves_trace = False
-            self._log.open(self._attempt.log_path(layout.rank))
-            logger.info("%s is already finished, at iteration %d", _shown(claim.run.path), job.ctx.iteration)
+            self._log.open(None)
+            logger.info("%s is already finished, at iteration %d", _shown(job.ctx.run_dir), job.ctx.iteration)
+            site.store.tidy(job.ctx.iteration)
+            self._export(job)
+            site.open_mirror()
+            self._ending = "finished", None
             return job, "finished"
         job.feed.check()
+        if config.checkpoint.jit.on:
+            trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
         self._announce(job, resumed=checkpoint is not None)
-        store.tidy()
-        return job, self._train(job, Saver(job, store, self._attempt, changed=checkpoint is None))
+        site.store.tidy(job.ctx.iteration)
+        if mirror := site.open_mirror():
+            mirror.start()
+        self._saver = Saver(job, site.store, self._attempt, mirror, changed=checkpoint is None)
+        return job, self._train(job, self._saver)
 
     def _estimate_costs(self, job: Job) -> None:
         try:
@@ -120,7 +132,7 @@ class _Life:
 
     def _announce(self, job: Job, resumed: bool) -> None:
         ctx = job.ctx
-        self._attempt.record_code(self._launch.code_dir)
+        self._attempt.record_code(self._launch.code_dir, secret_file=ctx.config.job.object_store.credentials)
         self._attempt.update(
             start_iteration=ctx.iteration,
             max_iter=ctx.max_iter,
@@ -129,6 +141,7 @@ class _Life:
             threads=torch.get_num_threads(),
             torch=torch.__version__,
             onward=onward.__version__,
+            mirror=self._site.url,
         )
         how = f"resuming at iteration {ctx.iteration}" if resumed else "starting"
         logger.info("%s: attempt %d, %s", _shown(ctx.run_dir), self._attempt.number, how)
@@ -147,30 +160,50 @@ class _Life:
         reason = "finished" if job.finished and not job.validations.owed else stopper.reason
         assert reason is not None
         if reason == "finished":
+            self._export(job)
             job.hooks.fire("on_run_finished")
         job.hooks.fire("on_attempt_end")
         if job.logbook.due:
             job.logbook.write()
-        detail = None if reason == "finished" else stopper.detail
+        if self._site.mirror is not None:
+            with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
+                self._finish_mirror()
+        self._ending = reason, None if reason == "finished" else stopper.detail
         self._attempt.record.update(save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec)
-        self._attempt.end(reason, detail)
-        self._ending = reason, detail
+        self._attempt.end(*self._ending)
         if reason == "finished":
             logger.info("finished at iteration %d", ctx.iteration)
         else:
             stopper.warn_of_overrun()
-            why = {"time_limit": f"the time limit of {detail}", "signal": detail}.get(reason, "request")
+            why = {"time_limit": f"the time limit of {stopper.detail}", "signal": stopper.detail}.get(reason, "request")
             logger.info("stopped by %s and saved at iteration %d; run it again to go on", why, ctx.iteration)
         return reason
 
+    def _export(self, job: Job) -> None:
+        config = job.ctx.config.checkpoint.jit
+        if config.on and not (path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.jit.pt").exists():
+            with job.averaged():
+                write_traced(job.model, config, path)
+            logger.info("wrote the traced model %s", _shown(path))
+
+    def _finish_mirror(self) -> None:
+        if self._site.mirror is not None and self._mirror_error is None:
+            try:
+                self._site.mirror.finish()
+            except OnwardError as error:
+                self._mirror_error = error
+
     def fail(self, error: BaseException) -> None:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if self._saver is not None:
+            self._saver.wind_up(at_once=interrupted)
         trained = self._job is not None and self._job.stopper.progressed
-        if isinstance(error, RefusedError) and not trained:
-            self._leaves_trace = False
+        if (isinstance(error, RefusedError) and not trained) or not self._leaves_trace:
+            self._leaves_trace, self._ending = False, ("interrupted", None)
             return
         self._log.open(self._attempt.log_path(0))
         logger.error("the attempt failed", exc_info=error, extra={"log_only": True})
-        self._ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "error", one_line(error)
+        self._ending = "interrupted" if interrupted else "error", one_line(error)
         self._application._fail(error)
         self._session.dispatcher.start()
         with contextlib.suppress(OSError):
@@ -180,13 +213,19 @@ class _Life:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._claim.release)
             stack.callback(self._outer_session.activate)
             self._session.close(*self._ending)
             if not self._leaves_trace:
-                self._claim.withdraw()
+                self._site.claim.withdraw()
             if self._job is not None:
                 self._job.close()
+        if self._ending[0] != "interrupted":
+            self._finish_mirror()  # The journal and the record of the end are complete only now.
+        # Nobody runs a finished run again unless it fails, and its machine may be thrown away.
+        if self._mirror_error is not None and self._ending[0] == "finished":
+            raise self._mirror_error
+        if self._mirror_error is not None:
+            logger.warning("%s", self._mirror_error)
 
 
 def _shown(path: Path) -> Path:

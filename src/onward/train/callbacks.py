@@ -38,7 +38,7 @@ class Callback:
         """The scores are in `ctx.metrics`."""
 
     def on_checkpoint_saved(self, ctx: Context) -> None:
-        """The checkpoint is durable."""
+        """`ctx.last_checkpoint` is durable. After a background save, training has gone on since."""
 
     def on_run_finished(self, ctx: Context) -> None:
         """The run has reached its length and has been saved."""

@@ -27,6 +27,7 @@ class Context:
     iteration: int = 0  # Completed iterations. It goes up just before `on_iteration_end`.
     epoch: int = 0  # Completed epochs.
     training: bool = True  # False during validation.
+    last_checkpoint: Path | None = None  # The latest that this attempt has saved.
     _logbook: Logbook
     _stopper: Stopper
     _save_requested: bool = field(default=False, init=False)

@@ -1,7 +1,7 @@
 """A job: all that the loop works on, built from the config and saved in a checkpoint."""
 
+import contextlib
 import copy
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,16 +10,19 @@ import torch
 from torch import nn
 
 from onward import telemetry
+from onward.checkpoint.custom import Checkpointer
 from onward.checkpoint.format import Snapshot
-from onward.checkpoint.weights import Switches, load_weights, own_name, weights_of
+from onward.checkpoint.weights import Switches, own_name, weights_of
 from onward.config.describe import describe
+from onward.config.lazy import locate
 from onward.config.nodes import rebuild
 from onward.config.resolve import LENGTH
-from onward.config.sections import Config
+from onward.config.sections import CheckpointConfig, Config
 from onward.data.feed import Feed
 from onward.data.loaders import make_feed
 from onward.data.seeds import Purpose, plant, seed_plainly
-from onward.errors import ConfigError, RefusedError
+from onward.errors import ConfigError
+from onward.optim.ema import Ema
 from onward.optim.schedules import WarmupSchedule
 from onward.optim.stepper import Stepper
 from onward.optim.updater import Updater
@@ -34,8 +37,6 @@ from onward.train.stopping import Stopper
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -58,8 +59,8 @@ class Job:
         config = _with_length(config, self.sizes.max_iter)
         with telemetry.model_init():
             seed_plainly(seed)
-            self._model = _module(trainer.build_model(config), "model").to(device).train()
-            if any(map(nn.parameter.is_lazy, self._model.parameters())):
+            self.model = _module(trainer.build_model(config), "model").to(device).train()
+            if any(map(nn.parameter.is_lazy, self.model.parameters())):
                 raise ConfigError(
                     "the model has lazy parameters; call it once on a sample in the function that builds it"
                 )
@@ -67,12 +68,18 @@ class Job:
             frozen = {
                 name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None
             }
-            graph = trainer.build_graph(config, self._model)
+            graph = trainer.build_graph(config, self.model)
         with telemetry.optimizer_init():
-            steppers = _build_steppers(trainer, config, self._model, self.validation_feed is not None)
-            self.updater = Updater(config.trainer, steppers, self._model, device)
+            steppers = _build_steppers(trainer, config, self.model, self.validation_feed is not None)
+            self.updater = Updater(config.trainer, steppers, self.model, device)
         self.updater.clear_gradients()  # A ready-made model may come with some.
-        self._switches = Switches(self._model)
+        self.switches = Switches(self.model)
+        self.ema: Ema | None = None
+        if config.trainer.ema.on:
+            named = {own_name(name): each for name, each in self.model.named_parameters(remove_duplicate=False)}
+            self.ema = Ema(config.trainer.ema, named, [stepper.optimizer for stepper in steppers])
+        self.checkpointer = _checkpointer(config.checkpoint.type)
+        self.origin = 0  # The iteration at which the run began.
         self.ctx = Context(
             config=config,
             run_dir=run_dir,
@@ -102,57 +109,46 @@ class Job:
         for stepper in self.updater.steppers:
             stepper.close()
 
-    def _data_identity(self) -> dict[str, Any]:
+    def data_identity(self) -> dict[str, Any]:
         size = self.sizes.global_batch or f"{self.sizes.micro_batches} micro-batches"
         return {**self.feed.identity(), "global batch": size, "trainer.seed": self.ctx.config.trainer.seed}
 
     def snapshot(self) -> Snapshot:
         shared = {
-            "model": weights_of(self._model),
-            "switches": self._switches.state_dict(),
+            "model": weights_of(self.model),
+            "switches": self.switches.state_dict(),
             "optimizers": {stepper.name: stepper.state_dict() for stepper in self.updater.steppers},
+            "ema": self.ema and self.ema.state_dict(),
             "scaler": self.updater.scaler.state_dict(),
             "progress": {
                 "iteration": self.ctx.iteration,
+                "origin": self.origin,
+                "options": one_time_options(self.ctx.config.checkpoint),
                 "micro_batches": self.sizes.micro_batches,
                 "validations": vars(self.validations),
                 "metrics": self.logbook.latest(),
-                "data": self._data_identity(),
+                "data": self.data_identity(),
             },
         }
         own = {"data": self.feed.state_dict(), "callbacks": self.hooks.state_dict()}
         return Snapshot.of(shared, own, self.layout.rank)
 
-    def restore(self, state: dict[str, Any], measured: dict[str, float]) -> None:
-        progress, ctx = state["progress"], self.ctx
-        self._check_data(progress)
-        if (names := sorted(state["optimizers"])) != sorted(ctx.optimizers):
-            raise RefusedError(
-                f"the run's optimizers were named {', '.join(names)}, and now are {', '.join(ctx.optimizers)}; "
-                "change that back, or start a new run with another job.name"
-            )
-        load_weights(self._model, state["model"])
-        self._switches.load_state_dict(state["switches"])
-        self.feed.load_state_dict(state["data"])
-        ctx.iteration, ctx.epoch = progress["iteration"], self.feed.epoch
-        self.validations = Validations(**progress["validations"])
-        steps = {"iteration": ctx.iteration, "epoch": ctx.epoch, "validation": self.validations.count}
-        for stepper in self.updater.steppers:
-            stepper.load_state_dict(state["optimizers"][stepper.name], steps[stepper.interval or "iteration"])
-        if state["scaler"]:
-            self.updater.scaler.load_state_dict(state["scaler"])
-        self.hooks.load_state_dict(state["callbacks"])
-        self.logbook.restore(progress["metrics"], measured)
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """The model has its EMA for weights meanwhile, if the run keeps one."""
+        return contextlib.nullcontext() if self.ema is None else self.ema.applied()
 
-    def _check_data(self, progress: dict[str, Any]) -> None:
-        for what, now in self._data_identity().items():
-            if (then := progress["data"].get(what)) != now:
-                raise RefusedError(
-                    f"the {what} was {then} and is now {now}, which breaks this run's data order; "
-                    "change it back, or start a new run with another job.name"
-                )
-        if progress["micro_batches"] != self.sizes.micro_batches:
-            logger.warning("the global batch is cut up differently now: the samples stay, their randomness changes")
+
+def one_time_options(config: CheckpointConfig) -> list[str]:
+    """A checkpoint notes them, so that they do not act on it again."""
+    return [*config.keys_not_to_resume, *["load_ema_to_reg"] * config.load_ema_to_reg]
+
+
+def _checkpointer(node: Any) -> Checkpointer | None:
+    found = locate(build_part(node, "checkpoint.type"), "checkpoint.type")
+    found = found() if isinstance(found, type) and issubclass(found, Checkpointer) else found
+    if found is not None and not isinstance(found, Checkpointer):
+        raise ConfigError(f"checkpoint.type is {found!r}; it must be a subclass of onward.Checkpointer")
+    return found
 
 
 def _with_length(config: Config, max_iter: int | None) -> Config:

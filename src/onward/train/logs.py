@@ -16,20 +16,23 @@ class AttemptLog(logging.Handler):
         super().__init__()
         self._held: list[logging.LogRecord] = []
         self._path: Path | None = None
+        self._open = False
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
-    def open(self, path: Path) -> None:
-        self._path, held, self._held = path, self._held, []
+    def open(self, path: Path | None) -> None:
+        """Without a path, only to stderr."""
+        self._open, self._path, held, self._held = True, path, self._held, []
         for record in held:
             self.emit(record)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._path is None:
+        if not self._open:
             self._held.append(record)
             return
         # Neither a full disk nor a closed terminal may keep the run from its next save.
-        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
-            print(self.format(record), file=file)
+        if self._path is not None:
+            with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+                print(self.format(record), file=file)
         if not getattr(record, "log_only", False) and not _printed_elsewhere():
             label = "warning: " if record.levelno >= logging.WARNING else ""
             with contextlib.suppress(OSError, ValueError):

@@ -42,7 +42,7 @@ class Loop:
                 self._iterate(batches)
                 self._validate_if_owed()
                 saver.save_if_due()
-            saver.save()
+            saver.save_and_wait()
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
@@ -54,10 +54,14 @@ class Loop:
             span._samples = self._samples
             job.hooks.fire("on_before_update")
             book.note(self._rates())
+            if job.ema is not None:
+                job.ema.follow()
             book.note({"grad_norm": updater.update(job.layout.gradient_norm)})
             updater.advance_schedules("iteration")
             updater.advance_schedules("epoch", times=job.feed.epoch - epoch_before)
             job.hooks.fire("on_after_update")
+            if job.ema is not None:
+                job.ema.update()
             updater.clear_gradients()
             ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
             job.validations.owed = self._validation_is_due(epoch_before)

@@ -2,19 +2,23 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 import torch
 import yaml
 
 from onward import telemetry
-from onward.checkpoint.format import read_state
+from onward.checkpoint.custom import read_with
+from onward.checkpoint.sources import read_source
 from onward.checkpoint.store import Store
 from onward.config.describe import differences
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
+from onward.runs.bucket import Bucket
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Claim
 from onward.train.job import Job
+from onward.train.restoring import Choice, restore
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +52,25 @@ def last_trained(claim: Claim) -> Attempt | None:
     return next((each for each in reversed(claim.earlier) if "start_iteration" in each.record), None)
 
 
+def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
+    """For a run that has no checkpoint of its own."""
+    ctx, config = job.ctx, job.ctx.config.checkpoint
+    assert config.load_path is not None
+    with telemetry.checkpoint_load():
+        state = read_source(config.load_path, ctx.device, job.checkpointer, connect)
+        restore(job, state, {}, Choice.for_warm_start(config, state))
+    job.origin = ctx.iteration
+    if job.finished:
+        raise RefusedError(
+            f"{config.load_path} stands at iteration {ctx.iteration}, so this run would train nothing; "
+            "raise trainer.max_iter, or load only its weights"
+        )
+
+
 def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
     with telemetry.checkpoint_load():
-        job.restore(read_state(checkpoint, job.ctx.device, job.layout.rank), checkpoint.metrics)
+        state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.layout.rank)
+        restore(job, state, checkpoint.metrics, Choice.for_resume(job.ctx.config.checkpoint, state))
     if job.finished and job.validations.last_iteration != job.ctx.iteration:
         job.validations.owed = True
     if previous is None:

@@ -1,78 +1,159 @@
-"""When to save, and doing it."""
+"""When to save, and doing it: in the background, one save at a time."""
 
+import contextlib
 import logging
 import math
+import threading
 import time
 
 from onward import telemetry
+from onward.checkpoint.custom import write_with
+from onward.checkpoint.format import Snapshot
+from onward.checkpoint.mirror import Mirror
+from onward.checkpoint.staging import Stager
 from onward.checkpoint.store import Store
 from onward.checkpoint.tree import UnsavableError
 from onward.config.units import Period, parse_duration
 from onward.errors import OnwardError
+from onward.randomness import own_randomness
 from onward.runs.attempts import Attempt
+from onward.runs.checkpoints import Checkpoint
+from onward.telemetry.names import Name
+from onward.telemetry.phases import Pause
 from onward.telemetry.session import active
 from onward.train.job import Job
 
 logger = logging.getLogger(__name__)
 
 
+class _Write(threading.Thread):
+    """One save, from its snapshot on. It runs in a thread if it is started, and else where `run` is called."""
+
+    def __init__(self, saver: "Saver", planned: Checkpoint, snapshot: Snapshot, began: float) -> None:
+        super().__init__(name="onward-save", daemon=True)
+        self.planned, self.snapshot = planned, snapshot
+        self.error: BaseException | None = None
+        self.blocked_sec = self.total_sec = 0.0
+        self._saver, self._began = saver, began
+
+    def run(self) -> None:
+        try:
+            self._saver.commit(self.planned, self.snapshot)
+        except BaseException as error:
+            self.error = error
+        self.total_sec = time.perf_counter() - self._began
+
+
 class Saver:
-    def __init__(self, job: Job, store: Store, attempt: Attempt, *, changed: bool) -> None:
+    def __init__(self, job: Job, store: Store, attempt: Attempt, mirror: Mirror | None, *, changed: bool) -> None:
         self.changed = changed  # Whether the job's state is ahead of the newest checkpoint.
-        self._job, self._store, self._attempt = job, store, attempt
-        config = job.ctx.config.checkpoint
+        self._job, self._store, self._attempt, self._mirror = job, store, attempt, mirror
+        self._config = config = job.ctx.config.checkpoint
         self._every = None if config.save_iter is None else Period.parse(config.save_iter)
         self._keep_every = None if config.keep_every is None else Period.parse(config.keep_every)
         interval = config.save_interval
         self._interval_sec = math.inf if interval is None else parse_duration(interval).total_seconds()
-        self._monitor = config.monitor
         self._warn_of_monitor = config.monitor != "val_loss"
         self._last_save = time.perf_counter()
         self._wanted = self._permanent = False
+        self._stager, self._session = Stager(), active.session
+        self._write: _Write | None = None  # In flight.
 
     def note_iteration(self, epoch_before: int) -> None:
-        position = (self._job.ctx.iteration, epoch_before, self._job.ctx.epoch)
+        job = self._job
+        position = (job.ctx.iteration, epoch_before, job.ctx.epoch)
         self.changed = True
         self._permanent = self._keep_every is not None and self._keep_every.fires(*position)
         self._wanted = self._permanent or (self._every is not None and self._every.fires(*position))
+        self._wanted |= job.ctx.iteration - job.origin == self._config.early_sanity_check
 
     def note_validation(self) -> None:
         self.changed = True
-        measured = self._job.logbook.measured()
-        if self._monitor in measured:
-            self._wanted |= self._job.ctx.iteration > 0 and self._store.would_rank(measured[self._monitor])
+        measured, monitor = self._job.logbook.measured(), self._config.monitor
+        if monitor in measured:
+            self._wanted |= self._job.ctx.iteration > 0 and self._store.would_rank(measured[monitor])
         elif self._warn_of_monitor and self._job.ctx.iteration > 0:
             self._warn_of_monitor = False
-            logger.warning(
-                "checkpoint.monitor=%s is not among the run's values: %s", self._monitor, ", ".join(measured)
-            )
+            logger.warning("checkpoint.monitor=%s is not among the run's values: %s", monitor, ", ".join(measured))
 
     def save_if_due(self) -> None:
-        overdue = time.perf_counter() - self._last_save >= self._interval_sec
-        if any(self._job.layout.agree(self._wanted, self._job.ctx._save_requested, overdue)):
-            self.save()
+        job = self._job
+        if self._write is not None and not self._write.is_alive():
+            self._conclude()
+        # The clock can wait for a save in flight; a period or a request names its iteration.
+        overdue = self._write is None and time.perf_counter() - self._last_save >= self._interval_sec
+        if any(job.layout.agree(self._wanted, job.ctx._save_requested, overdue)):
+            self._save(in_background=self._config.async_save and not job.finished)
 
-    def save(self) -> None:
+    def save_and_wait(self) -> None:
+        self._save(in_background=False)
+        self._wait()
+
+    def _save(self, in_background: bool) -> None:
         job, iteration = self._job, self._job.ctx.iteration
         self._wanted = job.ctx._save_requested = False
         if not self.changed:
             return
+        self._wait()
+        self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
         with telemetry.checkpoint_save(iteration):
             try:
                 snapshot = job.snapshot()
             except UnsavableError as error:
                 raise OnwardError(str(error)) from None
-            # A checkpoint never gets ahead of the history that led to it.
-            active.session.meter.rows.write(wait=True)
-            active.session.recorder.flush(durable=True)
+            self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
-            checkpoint = self._store.commit(iteration, snapshot, scores, self._permanent)
-            telemetry.on_save_checkpoint_success(iteration, size_bytes=checkpoint.size_bytes)
-            if "has_saved" not in self._attempt.record:
+            planned = self._store.plan(iteration, scores, self._permanent)
+            write = _Write(self, planned, self._stager.stage(snapshot) if in_background else snapshot, began)
+            write.start() if in_background else write.run()
+            self._write, write.blocked_sec = write, time.perf_counter() - began
+            self.changed, self._last_save = False, time.perf_counter()
+            if not in_background and write.error is not None:
+                self._conclude()
+        if not in_background:
+            self._conclude()
+
+    def commit(self, planned: Checkpoint, snapshot: Snapshot) -> None:
+        """All that a background save does in its thread."""
+        custom = self._job.checkpointer
+        self._session.recorder.flush(durable=True)  # A checkpoint never gets ahead of the history that led to it.
+        with own_randomness() if custom else contextlib.nullcontext():
+            checkpoint = self._store.commit(planned, lambda folder: write_with(custom, snapshot, folder))
+        telemetry.on_save_checkpoint_success(checkpoint.iteration, size_bytes=checkpoint.size_bytes)
+        if "has_saved" not in self._attempt.record:
+            with contextlib.suppress(OSError):
                 self._attempt.update(has_saved=True)
-            self._store.prune()
-        self.changed, self._last_save = False, time.perf_counter()
-        job.stopper.save_sec = self._last_save - began
-        logger.info("saved iteration %d in %.2f s", iteration, job.stopper.save_sec)
+        self._store.prune()
+
+    def _wait(self) -> None:
+        if self._write is not None:
+            with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
+                self._write.join()
+            self._conclude()
+
+    def _conclude(self) -> None:
+        job, write, self._write = self._job, self._write, None
+        assert write is not None
+        if write.error is not None:
+            raise write.error
+        job.stopper.save_sec = write.total_sec + (self._mirror.upload_sec if self._mirror else 0)
+        waited = f", for which training waited {write.blocked_sec * 1e3:.0f} ms" if write.ident else ""
+        logger.info(
+            "saved iteration %d (%.3g MB) in %.2f s%s",
+            *(write.planned.iteration, write.snapshot.size_bytes / 1e6, write.total_sec, waited),
+            extra={"log_only": not self._config.verbose},
+        )
+        job.ctx.last_checkpoint = write.planned.path
         job.hooks.fire("on_checkpoint_saved")
+        if self._mirror is not None:  # Only now, since it may remove the local copy.
+            self._mirror.wake()
+
+    def wind_up(self, at_once: bool) -> None:
+        """After an error. A save in flight is a good one, and is waited for unless the user is in a hurry."""
+        if (write := self._write) is not None and write.ident is not None:
+            if at_once:
+                write.snapshot.cancelled.set()
+            write.join()
+            if write.error is not None and not at_once:
+                logger.warning("%s", write.error)

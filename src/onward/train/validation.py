@@ -19,7 +19,7 @@ def validate(job: Job) -> dict[str, float] | None:
     ctx = job.ctx
     if job.stopper.during_validation(0.0):
         return None
-    with telemetry.validation_loop():
+    with telemetry.validation_loop(), job.averaged():
         undo = job.hooks.remember()
         with _evaluating(job):
             job.hooks.fire("on_validation_start")

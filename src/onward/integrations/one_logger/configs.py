@@ -38,6 +38,9 @@ class _Config:
         value = vars(self)[f"{name}_or_fn"]
         return value() if callable(value) else value
 
+    def model_copy(self, update: Mapping[str, Any] | None = None) -> Self:
+        return self._merged(self, update or {})
+
     def _check(self, *names: str, **settings: Any) -> None:
         try:
             Settings({name: vars(self)[f"{name}_or_fn"] for name in names}, **settings)

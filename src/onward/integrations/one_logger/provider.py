@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, ClassVar, Self
 
 import onward
+from onward.errors import OnwardError
 from onward.integrations.one_logger.configs import (
     JOB_FIELDS,
     ExportCustomizationMode,
@@ -39,10 +40,16 @@ class Recorder:
         span_name: str | Enum,
         span_attributes: Mapping[Any, Any] | None = None,
         start_event_attributes: Mapping[Any, Any] | None = None,
+        *,
+        parent_span: Span | None = None,
     ) -> Span:
-        return timed_span(span_name, span_attributes, start_event_attributes).__enter__()
+        span = timed_span(span_name, span_attributes, start_event_attributes)
+        span._given_parent = parent_span
+        return span.__enter__()
 
-    def stop(self, span: Span) -> None:
+    def stop(self, span: Span, stop_event_attributes: Mapping[Any, Any] | None = None) -> None:
+        """The attributes become the span's own."""
+        span.add_attributes(stop_event_attributes or {})
         span.__exit__(None, None, None)
 
     def event(self, span: Span, event: Event) -> None:
@@ -132,6 +139,7 @@ class TrainingTelemetryProvider:
         settings = self._settings
         settings.error_handling_strategy = "raise" if propagates else "disable"
         settings.values["world_size"] = config.world_size_or_fn
+        settings.as_raised = lambda error: OneLoggerError(str(error)) if isinstance(error, OnwardError) else error
         settings.opening_events = self._opening_events
         if config.telemetry_config is not None:
             self._adopt(config.telemetry_config)

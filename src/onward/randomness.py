@@ -1,7 +1,7 @@
-"""Keeping exporters' threads away from Python's global generator.
+"""Keeping Onward's background threads away from Python's global generator.
 
 Network libraries draw from it, for the jitter of their retries. A draw between the trainer's seeding
-and a dataset's augmentation would change the run. So while an exporter's thread lives, the two
+and a dataset's augmentation would change the run. So while such a thread lives, the two
 functions that all of `random` rests on give that thread numbers from elsewhere, and every other
 thread just what it would have got.
 """

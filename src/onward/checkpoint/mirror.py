@@ -1,0 +1,199 @@
+"""Keeping a run's copy in a bucket up to date, from a thread.
+
+Each pass looks at what is on either side and does what is missing. So it needs no queue, and a store
+that was away, like an attempt that was killed, is caught up with by the next pass.
+"""
+
+import json
+import logging
+import threading
+import time
+from pathlib import Path
+
+from onward.checkpoint import retention
+from onward.checkpoint.store import Store
+from onward.config.sections import CheckpointConfig
+from onward.errors import OnwardError, RefusedError, one_line
+from onward.runs.attempts import Attempt
+from onward.runs.bucket import BucketError
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import MARKER, Run
+from onward.runs.files import read_json_object
+from onward.runs.remote import RECORD, RemoteRun
+
+logger = logging.getLogger(__name__)
+
+_PASS_EVERY_SEC = 30.0
+_FIRST_RETRY_SEC = 1.0
+_LAST_TRIES = 3
+
+
+class ConflictError(RefusedError):
+    """The bucket holds something that this run must not overwrite."""
+
+
+def check_lineage(remote: RemoteRun, folder: Path, own_attempt: int | None = None) -> None:
+    """Refuse a bucket that holds another run, or another history of this one."""
+    marker = read_json_object(folder / MARKER)
+    if marker is None or MARKER not in remote.sizes:
+        return
+    if remote.read_json(MARKER).get("id", marker.get("id")) != marker.get("id"):
+        raise ConflictError(f"{remote.url} holds another run than {folder}; choose another job.name or job.s3_root")
+    theirs = {int(key.split("/")[1]): key for key in remote.sizes if RECORD.fullmatch(key) and "/attempt.json" in key}
+    ours = {each.number: each for each in Run(folder).attempts() if each.record}
+    shared = max(theirs.keys() & ours.keys(), default=None)
+    launched = None if shared is None else ours[shared].record.get("launched_at")
+    if (own_attempt is not None and max(theirs, default=0) > own_attempt) or (
+        shared is not None and remote.read_json(theirs[shared]).get("launched_at", launched) != launched
+    ):
+        raise ConflictError(
+            f"another machine has gone on with {remote.url}, so {folder} no longer fits it; "
+            "to go on from the bucket move that directory away, or else choose another job.s3_root"
+        )
+
+
+class Mirror:
+    def __init__(self, remote: RemoteRun, store: Store, attempt: Attempt, config: CheckpointConfig) -> None:
+        self.upload_sec = 0.0  # Of the latest checkpoint.
+        self._remote, self._store, self._attempt, self._config = remote, store, attempt, config
+        self._folder = store.folder.parent
+        self._unfit: set[str] = set()
+        self._inherited = {each.path.name for each in store.local()}  # These may have rotted since they were written.
+        self._error: Exception | None = None
+        self._wake, self._ending = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="onward-mirror", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def _keep_up(self) -> None:
+        delay = _FIRST_RETRY_SEC
+        while not self._ending.is_set():
+            self._wake.clear()
+            if self._try():
+                delay = _FIRST_RETRY_SEC
+                self._wake.wait(_PASS_EVERY_SEC)
+            else:
+                self._ending.wait(delay)
+                delay = min(2 * delay, _PASS_EVERY_SEC)
+
+    def _try(self) -> bool:
+        before = self._error
+        try:
+            self._pass()
+        except Exception as error:
+            self._error = error
+            if type(error) is not type(before) and not self._ending.is_set():
+                logger.warning("%s; training goes on, and the mirror catches up when it can", _cause(error))
+            return False
+        self._error = None
+        if before is not None:
+            logger.info("the mirror %s has caught up", self._remote.url)
+        return True
+
+    def finish(self) -> None:
+        """Bring the bucket up to date, or raise. It may be called again."""
+        self.stop()
+        for tries in range(_LAST_TRIES):
+            began = time.monotonic()
+            if self._try():
+                return
+            if isinstance(self._error, ConflictError) or time.monotonic() - began > _PASS_EVERY_SEC:
+                break
+            time.sleep(_FIRST_RETRY_SEC * tries)
+        assert self._error is not None
+        raise OnwardError(
+            f"the mirror is behind: {_cause(self._error)}; the checkpoints are safe in {self._store.folder}, "
+            "and the same command uploads them"
+        )
+
+    def stop(self) -> None:
+        self._ending.set()
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def abandon(self) -> None:
+        """Without waiting for an upload."""
+        self._ending.set()
+        self._remote.bucket.close()
+        self.stop()
+
+    def _pass(self) -> None:
+        remote, store = self._remote, self._store
+        remote.refresh()
+        check_lineage(remote, self._folder, self._attempt.number)
+        for name in list(store.damaged_in_bucket):
+            remote.set_aside(name)
+            store.damaged_in_bucket.remove(name)
+        local = [each for each in store.local() if each.manifest and each.path.name not in self._unfit]
+        self._push_records()  # After looking, so that no checkpoint gets ahead of its journal.
+        there = {each: each.manifest for each in remote.checkpoints(store.folder)}
+        wanted = retention.kept({*local, *there}, self._config)
+        for checkpoint in reversed(local):
+            if checkpoint in wanted and there.get(checkpoint) != checkpoint.manifest:
+                with store.holding(checkpoint) as still_there:
+                    if still_there:
+                        self._push(checkpoint)
+                store.prune()
+        self._prune()
+
+    def _push(self, checkpoint: Checkpoint) -> None:
+        name, began = checkpoint.path.name, time.monotonic()
+        if name in self._inherited and (damage := checkpoint.damage()):
+            self._unfit.add(name)
+            logger.warning("%s is DAMAGED (%s), and is not mirrored", checkpoint.path, damage)
+            return
+        first = not self._remote.checkpoints(self._store.folder)
+        self._remote.push(checkpoint)
+        self.upload_sec = time.monotonic() - began
+        logger.info("mirrored %s in %.2f s", name, self.upload_sec, extra={"log_only": not self._config.verbose})
+        if first:
+            self._push_records()
+
+    def _prune(self) -> None:
+        remote, store = self._remote, self._store
+        there = remote.checkpoints(store.folder)
+        keep = retention.kept(there, self._config)
+        for name in [*remote.debris(), *(each.path.name for each in there if each not in keep)]:
+            remote.remove(name)
+        if not self._config.keep_local:
+            mirrored = {each: each.manifest for each in there}
+            for checkpoint in store.local():
+                if checkpoint.manifest and mirrored.get(checkpoint) == checkpoint.manifest:
+                    store.evict(checkpoint)
+
+    def _push_records(self) -> None:
+        remote = self._remote
+        for path in [
+            self._folder / MARKER,
+            *sorted(self._folder.glob("attempts/*/*")),
+            *self._folder.glob("exports/*"),
+        ]:
+            key = path.relative_to(self._folder).as_posix()
+            if not RECORD.fullmatch(key) or not path.is_file():
+                continue
+            status = path.stat()
+            if path.name == "attempt.json":
+                self._push_attempt(path, key)
+            elif status.st_size > remote.sizes.get(key, -1):  # The others only ever grow.
+                remote.bucket.upload(path, remote.at(key))
+                remote.sizes[key] = status.st_size
+
+    def _push_attempt(self, path: Path, key: str) -> None:
+        record = read_json_object(path) or {}
+        if path.parent == self._attempt.path:
+            record["mirrored_at"] = time.time()
+        # It tells a later launch that checkpoints have gone missing, so there it must be true of the bucket.
+        record["has_saved"] = bool(self._remote.checkpoints(self._store.folder))
+        data = json.dumps(record, indent=1).encode() + b"\n"
+        if path.parent == self._attempt.path or len(data) > self._remote.sizes.get(key, -1):
+            self._remote.bucket.write(self._remote.at(key), data)
+            self._remote.sizes[key] = len(data)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, BucketError | ConflictError) else one_line(error)

@@ -1,0 +1,99 @@
+"""`checkpoint.load_path`: a run, a checkpoint or a file of weights, here or in a bucket."""
+
+import contextlib
+import logging
+import pickle
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from onward.checkpoint.custom import Checkpointer, read_with
+from onward.checkpoint.weights import own_name
+from onward.errors import RefusedError, one_line
+from onward.runs.bucket import Bucket, BucketError, is_url
+from onward.runs.checkpoints import MANIFEST, Checkpoint
+from onward.runs.directory import MARKER, Run, first_good
+from onward.runs.files import read_json_object
+from onward.runs.remote import RemoteRun, open_run
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "give a run, a checkpoint, a .safetensors file or a state_dict saved by torch.save"
+
+
+def read_source(
+    location: str, device: torch.device, checkpointer: Checkpointer | None, connect: Callable[[], Bucket]
+) -> dict[str, Any]:
+    """The state of a checkpoint, or from a file only the part `model`."""
+    try:
+        with contextlib.ExitStack() as stack:
+            found = (
+                _in_bucket(location, connect(), stack) if is_url(location) else _on_disk(Path(location).expanduser())
+            )
+            if isinstance(found, Run):
+                if not found.checkpoints():
+                    raise RefusedError(f"checkpoint.load_path={location} has no checkpoint; {_REMEDY}")
+                found = first_good(found, found.checkpoints()[::-1], logger.warning)
+            if isinstance(found, Checkpoint):
+                return read_with(checkpointer, found, device)
+            return {"model": _weights_in(found, location)}
+    except BucketError as error:
+        raise RefusedError(f"checkpoint.load_path: {error}; check the URL and job.object_store") from None
+    except OSError as error:
+        raise RefusedError(f"cannot read checkpoint.load_path={location}: {error.strerror}; {_REMEDY}") from None
+
+
+def _on_disk(path: Path) -> Run | Checkpoint | Path:
+    if not path.is_dir():
+        path.stat()
+        return path
+    if (path / MARKER).exists():
+        return Run(path)
+    if not (path / MANIFEST).exists():
+        raise RefusedError(f"checkpoint.load_path={path} is neither a run nor one of Onward's checkpoints; {_REMEDY}")
+    checkpoint = Checkpoint((read_json_object(path / MANIFEST) or {}).get("iteration", 0), 0, path)  # Any name will do.
+    return _verified(checkpoint, checkpoint.damage(), str(path))
+
+
+def _verified(checkpoint: Checkpoint, damage: str | None, place: str) -> Checkpoint:
+    if damage:
+        raise RefusedError(f"checkpoint.load_path={place} is damaged ({damage}); choose another checkpoint")
+    return checkpoint
+
+
+def _in_bucket(url: str, bucket: Bucket, stack: contextlib.ExitStack) -> Run | Checkpoint | Path:
+    url, folder = url.rstrip("/"), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
+    inside = bucket.sizes(url)
+    if MANIFEST in inside and "/checkpoints/" in url:
+        run_url, _, name = url.rpartition("/checkpoints/")
+        (remote := RemoteRun(bucket, run_url)).refresh()
+        for checkpoint in remote.checkpoints(folder):
+            if checkpoint.path.name == name:
+                return _verified(checkpoint, remote.fetch(checkpoint), url)
+    if inside:
+        return stack.enter_context(open_run(url, bucket, journals=False))
+    bucket.download(url, path := folder / f"weights{Path(url).suffix}")
+    return path
+
+
+def _weights_in(path: Path, location: str) -> dict[str, Any]:
+    try:
+        found = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise RefusedError(
+            f"checkpoint.load_path={location} is no state_dict, or holds objects that could run code; {_REMEDY}"
+        ) from None
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise RefusedError(f"cannot read checkpoint.load_path={location}: {one_line(error)[:200]}; {_REMEDY}") from None
+    for key in ("state_dict", "model_state_dict", "model"):  # As training scripts wrap it.
+        if isinstance(found, Mapping) and isinstance(found.get(key), Mapping):
+            found = found[key]
+    if not isinstance(found, Mapping) or not any(isinstance(value, torch.Tensor) for value in found.values()):
+        raise RefusedError(f"checkpoint.load_path={location} holds no named tensors; {_REMEDY}")
+    return {own_name(str(key)): value for key, value in found.items()}

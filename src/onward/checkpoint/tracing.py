@@ -1,0 +1,42 @@
+"""`checkpoint.jit`: a traced model that loads without Onward and without the model's code."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.checkpoint.tree import dtype_named
+from onward.config.sections import JitConfig
+from onward.errors import ConfigError, OnwardError, one_line
+from onward.runs.files import sync_file
+
+
+def trace(model: nn.Module, config: JitConfig) -> Any:
+    """Of a copy, in eval mode."""
+    try:
+        dtype = dtype_named(config.dtype)
+        twin = copy.deepcopy(model).to(config.device).eval().requires_grad_(False)
+        example = torch.zeros(config.input_shape or [], dtype=dtype, device=config.device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return torch.jit.trace(twin.to(dtype) if dtype.is_floating_point else twin, example, strict=config.strict)
+    except Exception as error:
+        raise ConfigError(
+            f"cannot trace the model for checkpoint.jit: {one_line(error)[:300]}; check its input_shape and dtype"
+        ) from None
+
+
+def write_traced(model: nn.Module, config: JitConfig, path: Path) -> None:
+    traced, scratch = trace(model, config), path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with scratch.open("wb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            torch.jit.save(traced, file)
+        sync_file(scratch)
+        scratch.replace(path)
+    except (OSError, RuntimeError) as error:
+        raise OnwardError(f"cannot write {path}: {one_line(error)}; fix that and run the same command again") from None

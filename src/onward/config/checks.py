@@ -1,0 +1,67 @@
+"""The checks of single fields. Each returns the value, tidied, or raises ValueError with the rest of a sentence."""
+
+import re
+from collections.abc import Callable
+
+from onward.config.section import interpolates
+from onward.config.units import Period
+
+# Of a checkpoint, as `checkpoint.keys_not_to_resume` names them.
+PARTS = ("model", "optim", "scheduler", "trainer", "data", "ema", "callbacks")
+
+
+def period(value: int | str) -> int | str:
+    Period.parse(value)
+    return value
+
+
+def location(value: str) -> str:
+    if not value or "\0" in value:
+        raise ValueError(f"must be a path, not {value!r}")
+    if "://" in value:
+        raise ValueError("must be a path on this machine, not a URL; to mirror a run to a bucket, set job.s3_root")
+    return value
+
+
+def url(*schemes: str) -> Callable[[str], str | None]:
+    def check(value: str) -> str | None:
+        if re.search(r"://[^/]*[@?]|://[^/]*:[^/]*[^\d/\]].*@", value):  # The message must not quote it.
+            raise ValueError("must not hold credentials; put them in the file job.object_store.credentials")
+        if value and not re.fullmatch(rf"({'|'.join(schemes)})://[^/\s]+(/.*)?", value):
+            raise ValueError(f"must begin with {' or '.join(f'{each}://' for each in schemes)} and a name")
+        return value.rstrip("/") or None
+
+    return check
+
+
+def source(value: str) -> str | None:
+    return url("s3")(value) if "://" in value else value or None
+
+
+def parts(keys: list[str]) -> list[str]:
+    for index, key in enumerate(keys):
+        keys[index] = {"optimizer": "optim"}.get(key, key)
+        if keys[index] not in PARTS and not key.startswith("model.") and not interpolates(key):
+            raise ValueError(f"has {key!r}; choose from {', '.join(PARTS)}, or name weights as model.PATTERN")
+    return keys
+
+
+def below(limit: float, least: float = 0) -> Callable[[float], float]:
+    def check(value: float) -> float:
+        if not least <= value < limit:
+            raise ValueError(f"must be at least {least} and less than {limit}, not {value}")
+        return value
+
+    return check
+
+
+def folder_name(value: str) -> str:
+    if value.strip() in ("", ".", "..") or re.search(r"[/\0]", value):
+        raise ValueError(f"must be the name of one folder, not {value!r}; for a whole path, set job.run_dir")
+    return value
+
+
+def device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", value):
+        raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {value!r}")
+    return value

@@ -1,0 +1,93 @@
+"""An average of the weights over the iterations, in at least 32 bits."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onward.config.sections import EmaConfig
+
+
+def power_exponent(width: float) -> float:
+    """The γ of Karras et al.'s power-function average whose relative standard deviation is `width`."""  # noqa: RUF002
+    return float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max())
+
+
+class Ema:
+    def __init__(
+        self, config: EmaConfig, parameters: dict[str, nn.Parameter], optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        """`parameters` has a tied one under each of its names."""
+        self.updates = 0
+        self._exponent = None if config.s is None else power_exponent(config.s)
+        self._beta = 0.9999 if config.beta is None else config.beta
+        self._parameters, self._optimizers = parameters, optimizers
+        self._averages: dict[nn.Parameter, Tensor] = {}
+        self._optimized = -1
+        self.follow()
+
+    def beta(self, update: int) -> float:
+        """Updates count from 1."""
+        return self._beta if self._exponent is None else float((1 - 1 / update) ** (self._exponent + 1))
+
+    def follow(self) -> None:
+        """Take in what an optimizer has been given since. Call it before the weights change."""
+        groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
+        if (count := sum(map(len, groups))) != self._optimized:
+            self._optimized, optimized = count, {each for group in groups for each in group}
+            for parameter in self._parameters.values():
+                if parameter not in self._averages and (parameter.requires_grad or parameter in optimized):
+                    self._averages[parameter] = _widened(parameter)
+
+    def restart(self) -> None:
+        """From the weights as they are now."""
+        self.updates = 0
+        self._averages = {parameter: _widened(parameter) for parameter in self._averages}
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.updates += 1
+        share = 1 - self.beta(self.updates)
+        alike = {weight: average for weight, average in self._averages.items() if weight.dtype == average.dtype}
+        if alike:
+            torch._foreach_lerp_(list(alike.values()), list(alike), share)
+        for weight, average in self._averages.items():
+            if weight not in alike:  # One at a time, so that no wide copy of the whole model is needed.
+                average.lerp_(weight.to(average.dtype), share)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model has the averages for its weights meanwhile."""
+        own = {weight: weight.detach().clone() for weight in self._averages}
+        try:
+            _assign(self._averages)
+            yield
+        finally:
+            _assign(own)
+
+    def state_dict(self) -> dict[str, Any]:
+        named = {name: self._averages[each] for name, each in self._parameters.items() if each in self._averages}
+        return {"weights": named, "updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A weight that the state lacks starts its average anew."""
+        self.restart()
+        self.updates = state["updates"]
+        for name, saved in state["weights"].items():
+            if (weight := self._parameters.get(name)) is not None and weight.shape == saved.shape:
+                if weight not in self._averages:
+                    self._averages[weight] = _widened(weight)
+                self._averages[weight].copy_(saved)
+
+
+def _widened(weight: Tensor) -> Tensor:
+    return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+
+
+@torch.no_grad()
+def _assign(values: dict[nn.Parameter, Tensor]) -> None:
+    for weight, value in values.items():
+        weight.copy_(value)

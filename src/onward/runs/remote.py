@@ -1,0 +1,164 @@
+"""A run in a bucket. It has the layout of a run directory, and a checkpoint exists once its manifest does."""
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onward.errors import RefusedError
+from onward.runs.bucket import Bucket, BucketError, MissingError, is_url
+from onward.runs.checkpoints import MANIFEST, PARTIAL, Checkpoint, checked_manifest
+from onward.runs.directory import MARKER, Run
+from onward.runs.files import sync_directory, sync_file
+
+# All that is mirrored besides checkpoints. No other key is ever made a local path.
+RECORD = re.compile(r"onward\.json|(attempts/\d+|exports)/\w[\w.-]*(?<!\.tmp)(?<!\.partial)")
+
+_MANIFEST = re.compile(rf"checkpoints/([^/]+)/{MANIFEST}")
+_FRESH_SEC = 150
+
+
+class RemoteRun:
+    def __init__(self, bucket: Bucket, url: str) -> None:
+        self.bucket, self.url = bucket, url.rstrip("/")
+        self.sizes: dict[str, int] = {}
+        self._manifests: dict[str, dict[str, Any]] = {}  # By the checkpoint's name; empty for a damaged one.
+
+    def at(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    def refresh(self) -> None:
+        sizes = self.bucket.sizes(self.url)
+        names = [match[1] for key in sizes if (match := _MANIFEST.fullmatch(key)) and Checkpoint.at(Path(match[1]))]
+        manifests = {}
+        for name in names:
+            with contextlib.suppress(MissingError):  # Pruned since.
+                known = self._manifests.get(name)
+                manifests[name] = known or checked_manifest(self.read_json(f"checkpoints/{name}/{MANIFEST}"))
+        self.sizes, self._manifests = sizes, manifests
+
+    def read_json(self, key: str) -> dict[str, Any]:
+        """Empty if it is damaged."""
+        try:
+            value = json.loads(self.bucket.read(self.at(key)))
+        except (ValueError, RecursionError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    def checkpoints(self, folder: Path) -> list[Checkpoint]:
+        """Oldest first, each with the path that it would have in `folder`."""
+        found = ((Checkpoint.at(folder / name), manifest) for name, manifest in list(self._manifests.items()))
+        return sorted(checkpoint.having(manifest) for checkpoint, manifest in found if checkpoint)
+
+    def pull_records(self, folder: Path, skip: re.Pattern[str] | None = None) -> None:
+        """Those that `folder` lacks, or has less of. The marker comes first, so that it is always a run."""
+        for key in sorted(filter(RECORD.fullmatch, self.sizes), key=lambda key: key != MARKER):
+            path = folder / key
+            stale = not path.exists() or (key != MARKER and path.stat().st_size < self.sizes[key])
+            if stale and not (skip and skip.search(key)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self.bucket.download(self.at(key), scratch := path.with_name(f"{path.name}.tmp"))
+                sync_file(scratch)
+                scratch.replace(path)
+
+    def fetch(self, checkpoint: Checkpoint) -> str | None:
+        """Download and verify it. Returns what is wrong with it, and then leaves nothing behind."""
+        if not checkpoint.manifest:
+            return f"{MANIFEST} is missing or damaged"
+        scratch = checkpoint.path.with_suffix(PARTIAL)
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            for name in (*checkpoint.manifest["files"], MANIFEST):
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(MissingError):
+                    self.bucket.download(self.at(f"checkpoints/{checkpoint.path.name}/{name}"), scratch / name)
+                    sync_file(scratch / name)
+            if damage := Checkpoint(checkpoint.iteration, checkpoint.revision, scratch).damage():
+                return damage
+            scratch.rename(checkpoint.path)
+            sync_directory(checkpoint.path.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return None
+
+    def push(self, checkpoint: Checkpoint) -> None:
+        name = checkpoint.path.name
+        self.remove(name)  # Or a manifest that is there would vouch for files that are being replaced.
+        for file in (*checkpoint.manifest["files"], MANIFEST):
+            self.bucket.upload(checkpoint.path / file, self.at(key := f"checkpoints/{name}/{file}"))
+            self.sizes[key] = (checkpoint.path / file).stat().st_size
+        self._manifests[name] = checkpoint.manifest
+
+    def _keys_of(self, name: str) -> list[str]:
+        """The manifest first."""
+        keys = (key for key in list(self.sizes) if key.startswith(f"checkpoints/{name}/"))
+        return sorted(keys, key=lambda key: not _MANIFEST.fullmatch(key))
+
+    def remove(self, name: str) -> None:
+        for key in self._keys_of(name):
+            self.bucket.remove(self.at(key))
+            self._manifests.pop(name, None)
+            del self.sizes[key]
+
+    def set_aside(self, name: str) -> None:
+        aside = f"{name}.damaged{int(time.time())}"
+        for key in self._keys_of(name):
+            self.bucket.copy(self.at(key), self.at(key.replace(name, aside, 1)))
+        self.remove(name)
+
+    def debris(self) -> set[str]:
+        """The names of checkpoints whose upload or removal was cut off."""
+        names = {key.split("/")[1] for key in self.sizes if key.startswith("checkpoints/")}
+        return {name for name in names if Checkpoint.at(Path(name)) and name not in self._manifests}
+
+
+class RunCopy(Run):
+    """A run in a bucket, read through a temporary directory. Checkpoints are downloaded when they are needed."""
+
+    def __init__(self, remote: RemoteRun, folder: Path, journals: bool) -> None:
+        remote.refresh()
+        if MARKER not in remote.sizes:
+            inner = next((key.removesuffix(f"/{MARKER}") for key in remote.sizes if key.endswith(f"/{MARKER}")), None)
+            remedy = f"did you mean {remote.at(inner)}?" if inner else "give the URL of one, which `onward ls` shows"
+            raise RefusedError(f"{remote.url} is not a run; {remedy}")
+        remote.pull_records(folder, re.compile(r"^exports/|\.(log|diff)$" + ("" if journals else r"|\.journal$")))
+        super().__init__(folder)
+        self.location, self._remote = remote.url, remote
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return self._remote.checkpoints(self.checkpoints_path)
+
+    def place_of(self, checkpoint: Checkpoint) -> str:
+        return self._remote.at(f"checkpoints/{checkpoint.path.name}")
+
+    def damage(self, checkpoint: Checkpoint) -> str | None:
+        shutil.rmtree(self.checkpoints_path, ignore_errors=True)  # One at a time is all that a reader needs.
+        return self._remote.fetch(checkpoint)
+
+    def has(self, checkpoint: Checkpoint) -> bool:
+        return True
+
+    def is_live(self) -> bool:
+        """A bucket has no lock, so this goes by the last attempt's heartbeat."""
+        attempts = self.attempts()
+        return bool(attempts) and time.time() - attempts[-1].record.get("mirrored_at", 0) < _FRESH_SEC
+
+
+@contextlib.contextmanager
+def open_run(location: str, bucket: Bucket | None = None, *, journals: bool = True) -> Iterator[Run]:
+    """A directory or an `s3://` URL, for reading."""
+    if not is_url(location):
+        yield Run(Path(location).expanduser())
+        return
+    with contextlib.ExitStack() as stack:
+        bucket = bucket or stack.enter_context(contextlib.closing(Bucket()))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-"))
+        try:
+            yield RunCopy(RemoteRun(bucket, location), Path(folder), journals)
+        except BucketError as error:
+            raise RefusedError(f"{error}; check the URL, the endpoint and the credentials") from None

@@ -1,0 +1,164 @@
+"""Putting saved state into a job: all of it, or what the config's options leave of it."""
+
+import fnmatch
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from onward.checkpoint.weights import Fit, fit_weights, load_weights
+from onward.config.checks import PARTS
+from onward.config.sections import CheckpointConfig
+from onward.errors import RefusedError
+from onward.train.job import Job, Validations, one_time_options
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    parts: frozenset[str]  # Those of PARTS to load.
+    patterns: tuple[str, ...]  # Of the model's keys to leave out.
+    ema_to_weights: bool
+    source: str  # For messages.
+    way_out: str
+
+    @classmethod
+    def for_resume(cls, config: CheckpointConfig, state: dict[str, Any]) -> "Choice":
+        """Options that were in force when the checkpoint was saved have had their effect."""
+        fresh = [each for each in one_time_options(config) if each not in state["progress"]["options"]]
+        if "trainer" in fresh:
+            raise RefusedError(
+                "checkpoint.keys_not_to_resume=[trainer] would set this run back to iteration 0; "
+                "start a new run with another job.name and checkpoint.load_path"
+            )
+        return cls._of(frozenset(PARTS), fresh, "this run's checkpoint", "start a new run with another job.name")
+
+    @classmethod
+    def for_warm_start(cls, config: CheckpointConfig, state: dict[str, Any]) -> "Choice":
+        parts = {"model", "scheduler", "trainer"} if config.only_load_scheduler_state else {"model"}
+        parts = set(PARTS) if config.load_training_state else parts
+        if parts != {"model"} and "progress" not in state:
+            option = "load_training_state" if config.load_training_state else "only_load_scheduler_state"
+            raise RefusedError(f"{config.load_path} holds only weights; drop checkpoint.{option}, or give a checkpoint")
+        return cls._of(frozenset(parts), one_time_options(config), str(config.load_path), "choose another load_path")
+
+    @classmethod
+    def _of(cls, parts: frozenset[str], options: list[str], source: str, way_out: str) -> "Choice":
+        patterns = tuple(each.removeprefix("model.") for each in options if each.startswith("model."))
+        return cls(parts.difference(options), patterns, "load_ema_to_reg" in options, source, way_out)
+
+
+def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice: Choice) -> None:
+    parts, ctx = set(choice.parts), job.ctx
+    if "data" in parts:
+        _check_data(job, state["progress"], choice)
+    notes: list[str] = []
+    fit = _restore_weights(job, state, choice, notes)
+    if "data" in parts:
+        job.feed.load_state_dict(state["data"])
+    if "trainer" in parts:
+        progress = state["progress"]
+        job.switches.load_state_dict(state["switches"])
+        ctx.iteration, ctx.epoch, job.origin = progress["iteration"], job.feed.epoch, progress["origin"]
+        job.validations = Validations(**progress["validations"])
+        job.logbook.restore(progress["metrics"], measured if not notes and "model" in parts else {})
+        if state["scaler"]:
+            job.updater.scaler.load_state_dict(state["scaler"])
+    if parts & {"optim", "scheduler"}:
+        _restore_optimizers(job, state["optimizers"], fit, choice, notes)
+    if job.ema is not None and "ema" in parts and state["ema"]:
+        weights = {key: value for key, value in state["ema"]["weights"].items() if key not in fit.left_out}
+        job.ema.load_state_dict({**state["ema"], "weights": weights})
+    elif job.ema is not None:
+        job.ema.restart()
+        notes += ["the EMA starts from these weights"]
+    if "callbacks" in parts:
+        job.hooks.load_state_dict(state["callbacks"])
+    if notes or parts != set(PARTS) or ctx.config.checkpoint.load_path == choice.source:
+        loaded, left = ([part for part in PARTS if (part in parts) == wanted] for wanted in (True, False))
+        summary = [f"loaded {', '.join(loaded) or 'nothing'} from {choice.source}", *notes]
+        logger.info("%s", "; ".join([*summary, f"left out {', '.join(left)}"] if left else summary))
+
+
+def _check_data(job: Job, progress: dict[str, Any], choice: Choice) -> None:
+    for what, now in job.data_identity().items():
+        if (then := progress["data"].get(what)) != now:
+            raise RefusedError(
+                f"the {what} was {then} and is now {now}, which breaks the data order of {choice.source}; change it "
+                f"back, start the data anew with 'checkpoint.keys_not_to_resume=[data]', or {choice.way_out}"
+            )
+    if progress["micro_batches"] != job.sizes.micro_batches:
+        logger.warning("the global batch is cut up differently now: the samples stay, their randomness changes")
+
+
+def _named(keys: list[str]) -> str:
+    return ", ".join(keys[:_MOST_NAMED]) + (f" and {len(keys) - _MOST_NAMED} more" if keys[_MOST_NAMED:] else "")
+
+
+def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: list[str]) -> Fit:
+    config, saved = job.ctx.config.checkpoint, state["model"]
+    if choice.ema_to_weights:
+        if not state.get("ema"):
+            raise RefusedError(f"{choice.source} has no EMA; drop checkpoint.load_ema_to_reg")
+        saved = {**saved, **state["ema"]["weights"]}
+        notes.append("the weights are its EMA")
+    fit = fit_weights(job.model, saved)
+    if "model" not in choice.parts:
+        return fit
+    for pattern in choice.patterns:
+        if not fit.leave_out(lambda key, pattern=pattern: _matches(key, pattern)):  # type: ignore[misc]
+            raise RefusedError(f"checkpoint.keys_not_to_resume: model.{pattern} names no weight; correct it")
+    if (fit.missing or fit.unexpected) and config.strict_resume:
+        found = f"{fit.missing[0]} is new" if fit.missing else f"{fit.unexpected[0]} is gone"
+        raise _misfit(found, "strict_resume=false", choice)
+    if fit.misshapen and not config.allow_mismatched_size:
+        raise _misfit(next(iter(fit.misshapen.values())), "allow_mismatched_size=true", choice)
+    if not fit.loadable:
+        raise RefusedError(f"no weight of {choice.source} fits the model; check its key names, or {choice.way_out}")
+    load_weights(job.model, fit.loadable)
+    for what, keys in (
+        ("as asked", fit.unwanted),
+        ("not in it", fit.missing),
+        ("of another shape", list(fit.misshapen)),
+    ):
+        notes += [f"kept as built, {what}: {_named(keys)}"] if keys else []
+    notes += [f"not in the model: {_named(fit.unexpected)}"] if fit.unexpected else []
+    return fit
+
+
+def _matches(key: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(key, pattern) or fnmatch.fnmatchcase(key, f"{pattern}.*")
+
+
+def _misfit(found: str, option: str, choice: Choice) -> RefusedError:
+    return RefusedError(
+        f"the model does not fit {choice.source}: {found}; undo the change to the model, "
+        f"load the rest with checkpoint.{option}, or {choice.way_out}"
+    )
+
+
+def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choice, notes: list[str]) -> None:
+    ctx = job.ctx
+    steps = {"iteration": ctx.iteration, "epoch": ctx.epoch, "validation": job.validations.count}
+    for stepper in job.updater.steppers:
+        own, with_state = saved.get(stepper.name), "optim" in choice.parts
+        if own is None:
+            misfit = f"the optimizers were named {', '.join(saved)}, and now are {', '.join(ctx.optimizers)}"
+        else:
+            misfit = stepper.misfit(own) or ""
+        if misfit and with_state:
+            if not ctx.config.checkpoint.allow_optimizer_reinit_on_mismatch:
+                raise RefusedError(
+                    f"{misfit}, so the saved state does not fit; change that back, "
+                    f"set checkpoint.allow_optimizer_reinit_on_mismatch=true, or {choice.way_out}"
+                )
+            logger.warning("%s, so it starts without its saved state", misfit)
+            notes.append(f"the optimizer {stepper.name!r} starts anew")
+        count = steps[stepper.interval or "iteration"] if "scheduler" in choice.parts else None
+        if own is not None and with_state and not misfit:
+            state = {name: each for name, each in own["state"].items() if name not in fit.left_out}
+            stepper.load_state_dict({**own, "state": state}, count)
+        elif count is not None:
+            stepper.load_schedule(own, count)

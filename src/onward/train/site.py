@@ -1,0 +1,89 @@
+"""Where an attempt keeps its run: the directory, and its mirror if it has one."""
+
+import logging
+import re
+from pathlib import Path
+
+from onward.checkpoint.mirror import Mirror, check_lineage
+from onward.checkpoint.store import Store
+from onward.config.sections import Config, run_path, run_url
+from onward.config.units import parse_duration
+from onward.errors import RefusedError
+from onward.runs.bucket import Bucket, BucketError
+from onward.runs.checkpoints import list_checkpoints
+from onward.runs.directory import Claim, claim_next_version
+from onward.runs.remote import RemoteRun
+
+logger = logging.getLogger(__name__)
+
+
+class Site:
+    """Making one claims the run, and first brings from the bucket what the directory lacks."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._bucket: Bucket | None = None
+        self._listed: RemoteRun | None = None
+        self.url = run_url(config.job)
+        try:
+            self.claim = self._claim(run_path(config.job).absolute())  # The user's code may change the directory.
+        except BaseException:
+            self._disconnect()
+            raise
+        self.store = Store(self.claim.run.checkpoints_path, config.checkpoint, self._listed)
+        self.mirror: Mirror | None = None
+
+    def connect(self) -> Bucket:
+        if self._bucket is None:
+            store = self._config.job.object_store
+            self._bucket = Bucket(store.endpoint, store.credentials, parse_duration(store.timeout).total_seconds())
+        return self._bucket
+
+    def _claim(self, path: Path) -> Claim:
+        if self._config.job.resume != "never":
+            return Claim(path, "trainer", self._pull if self.url else None)
+        try:
+            keys = self.connect().sizes(self.url) if self.url else {}
+        except BucketError as error:
+            raise _unreachable(error) from None
+        claim = claim_next_version(path, {match[0] for key in keys if (match := re.match(r"version_\d+", key))})
+        self.url = self.url and f"{self.url}/{claim.run.path.name}"
+        return claim
+
+    def _pull(self, path: Path) -> None:
+        assert self.url is not None
+        remote = RemoteRun(self.connect(), self.url)
+        try:
+            remote.refresh()
+            check_lineage(remote, path)
+            remote.pull_records(path, skip=re.compile("^exports/"))
+        except BucketError as error:
+            if not list_checkpoints(path / "checkpoints"):
+                raise _unreachable(error) from None
+            logger.warning("%s; going on from the newest checkpoint on this machine", error)
+        else:
+            self._listed = remote
+
+    def open_mirror(self) -> Mirror | None:
+        if self.url is not None:
+            remote = self._listed or RemoteRun(self.connect(), self.url)
+            self.mirror = Mirror(remote, self.store, self.claim.attempt, self._config.checkpoint)
+        return self.mirror
+
+    def _disconnect(self) -> None:
+        if self._bucket is not None:
+            self._bucket.close()
+
+    def close(self) -> None:
+        try:
+            if self.mirror is not None:
+                self.mirror.abandon()
+            self._disconnect()
+        finally:
+            self.claim.release()
+
+
+def _unreachable(error: BucketError) -> RefusedError:
+    return RefusedError(
+        f"{error}; the run may have checkpoints there, so check job.s3_root and job.object_store, or try again later"
+    )

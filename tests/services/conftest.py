@@ -1,0 +1,126 @@
+"""A real S3 server on loopback, and a proxy in front of it that can misbehave."""
+
+import http.client
+import json
+import random
+import shutil
+import socket
+import subprocess
+import threading
+import time
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import s3fs
+
+KEY, SECRET = "dummy-key", "dummy-secret"
+
+
+def free_port():
+    """SeaweedFS also takes each port plus 10,000."""
+    while True:
+        port = random.SystemRandom().randrange(12_000, 22_000)
+        try:
+            for each in (port, port + 10_000):
+                socket.create_server(("127.0.0.1", each)).close()
+        except OSError:
+            continue
+        return port
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    assert shutil.which("weed"), "SeaweedFS is not installed; see docs/development.md"
+    folder, port = tmp_path_factory.mktemp("s3"), free_port()
+    identity = {
+        "name": "t",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    options = "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -volume.max=100"
+    options += f" -master.volumeSizeLimitMB=64 -s3 -s3.port={port} -s3.port.iceberg=0 -s3.config=s3.json"
+    options += "".join(f" -{part}.port={free_port()}" for part in ("master", "volume", "filer"))
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(["weed", "server", *options.split()], cwd=folder, stdout=log, stderr=log)
+    try:
+        files = s3fs.S3FileSystem(
+            key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{port}", use_listings_cache=False
+        )
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+            patch.setenv("no_proxy", "127.0.0.1")
+            wait_until_up(files, port)
+            yield files, port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_until_up(files, port):
+    for _ in range(600):
+        try:
+            socket.create_connection(("127.0.0.1", port)).close()
+            break
+        except OSError:
+            time.sleep(0.1)
+    files.mkdir("runs")
+    files.pipe("runs/up", b"1")
+
+
+class Proxy(ThreadingHTTPServer):
+    """`trouble(method, path)` may sleep, or return a status to answer with, or "drop" to hang up."""
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), Forwarder)
+        self.port, self.requests = port, []
+        self.trouble = lambda method, path: None
+
+    def handle_error(self, request, client_address):
+        """Clients get killed and time out on purpose."""
+
+
+class Forwarder(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status = self.server.trouble(self.command, self.path)
+        if status == "drop":
+            self.close_connection = True
+            return
+        if status:
+            code = {503: "SlowDown", 403: "AccessDenied"}[status]
+            data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            headers = [("Content-Length", len(data))]
+        else:
+            connection = http.client.HTTPConnection("127.0.0.1", self.server.port)
+            connection.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            response = connection.getresponse()
+            status, data = response.status, response.read()
+            headers = [each for each in response.getheaders() if each[0] not in ("Transfer-Encoding", "Connection")]
+            headers += [] if response.getheader("Content-Length") else [("Content-Length", len(data))]
+            connection.close()
+            self.server.requests.append((self.command, self.path))
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
+
+
+@pytest.fixture
+def store(server, monkeypatch):
+    """With `root`, a prefix of this test's own, and `files`, a client that goes round the proxy."""
+    with Proxy(server[1]) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.02]).start()
+        proxy.files, proxy.root = server[0], f"s3://runs/{uuid.uuid4().hex}"
+        proxy.endpoint, proxy.key, proxy.secret = f"http://127.0.0.1:{proxy.server_port}", KEY, SECRET
+        for name, value in (("ACCESS_KEY_ID", KEY), ("SECRET_ACCESS_KEY", SECRET), ("ENDPOINT_URL", proxy.endpoint)):
+            monkeypatch.setenv(f"AWS_{name}", value)
+        yield proxy
+        proxy.shutdown()

@@ -1,0 +1,277 @@
+"""Mirroring a run to S3."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    assert_refused,
+    assert_same_run,
+    command,
+    contents,
+    finish,
+    history,
+    report,
+    saved_iterations,
+    start,
+    state_of,
+    train,
+    write_job,
+)
+from jobs import StopAt, job, net
+from safetensors.torch import load_file
+
+from onward import Callback, OnwardError, RefusedError
+from onward import LazyCall as L
+
+pytestmark = pytest.mark.services
+
+
+def mirrored(store, name="job", *, stop=(), callback=None, **checkpoint):
+    config = job(name, callbacks={"stop": StopAt(*stop), "other": callback})
+    config.job.s3_root, config.job.object_store.endpoint = store.root, store.endpoint
+    config.checkpoint = {"save_iter": 4, "save_top_k": 0, "early_sanity_check": -1, **checkpoint}
+    return config
+
+
+def assert_as_unbroken(run="job"):
+    train(job("reference"))
+    assert_same_run(run, "reference")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has(store, iteration):
+    return store.files.exists(f"{store.root}/job/checkpoints/iter_{iteration:09d}/manifest.json")
+
+
+def test_a_new_machine_goes_on_from_the_bucket_and_the_commands_read_it(store):
+    url = f"{store.root}/job"
+    for stop in (5, 9, 99):
+        shutil.rmtree("job", ignore_errors=True)
+        train(mirrored(store, stop=[stop]))
+    assert not [each.name for each in threading.enumerate() if each.name.startswith("onward")]
+    assert_as_unbroken()
+    assert [each["start_iteration"] for each in report("job")["attempts"]] == [0, 5, 9]
+    assert report(url) == {**report("job"), "run_dir": url}
+    assert (history(url), saved_iterations(url)) == (history("job"), [9, 12])
+    assert len(store.files.ls(f"{url}/checkpoints/iter_000000012")) == 5
+    assert {Path(key).parent.name for key in store.files.find(f"{url}/checkpoints")} == {
+        "iter_000000009",
+        "iter_000000012",
+    }
+    assert b"finished at iteration 12" in store.files.cat(f"{url}/attempts/0003/rank0.log")
+    for arguments in (["checkpoints", url, "--verify"], ["trace", url, "t.json"], ["export", url, "w.safetensors"]):
+        assert command(*arguments).code == 0
+    torch.testing.assert_close(load_file("w.safetensors"), state_of("job")["model"], rtol=0, atol=0)
+    assert [(each["run_dir"], each["status"]) for each in json.loads(command("ls", store.root, "--json").out)] == [
+        (url, "finished")
+    ]
+    assert_refused(command("report", store.root), f"did you mean {url}?")
+    assert_refused(command("report", "s3://no-such-bucket/x"), "bucket does not exist")
+
+
+@pytest.mark.parametrize(
+    ("iteration", "file", "resumes_at"), [(8, "tensors-0.bin", 4), (8, "manifest.json", 4), (4, "state.json", 0)]
+)
+def test_a_kill_during_an_upload_and_the_loss_of_the_disk(store, iteration, file, resumes_at):
+    def kill(method, path):
+        if method == "PUT" and path.endswith(f"iter_{iteration:09d}/{file}"):
+            process.kill()
+            return "drop"
+        return None
+
+    config = write_job(then="config.dataloader_train.dataset.delay = 0.05")
+    arguments = ["run", config, f"job.s3_root={store.root}", "checkpoint.save_iter=4", "checkpoint.save_top_k=0"]
+    store.trouble = kill
+    process = start(*arguments)
+    assert finish(process).code == -9
+    store.trouble = lambda method, path: None
+    shutil.rmtree("job")
+    assert command(*arguments).code == 0
+    assert report("job")["attempts"][1]["start_iteration"] == resumes_at
+    assert_as_unbroken()
+
+
+def test_a_slow_and_throttling_store_gets_the_manifest_last(store):
+    throttles = itertools.count()
+
+    def trouble(method, path):
+        if method == "PUT" and path.endswith("tensors-0.bin"):
+            return 503 if next(throttles) < 2 else time.sleep(0.3)
+        return None
+
+    store.trouble = trouble
+    train(mirrored(store, save_iter=None))
+    written = [
+        path.rpartition("/")[2] for method, path in store.requests if method == "PUT" and "/checkpoints/" in path
+    ]
+    assert (len(written), written[-1], next(throttles)) == (5, "manifest.json", 3)
+
+
+@pytest.mark.parametrize("how", ["gone", "silent"])
+def test_training_goes_on_while_the_store_is_away_and_the_mirror_catches_up(store, how, caplog):
+    class Outage(Callback):
+        def on_iteration_end(self, ctx):
+            if ctx.iteration == 2:
+                store.trouble = lambda method, path: (how == "silent" and time.sleep(1)) or "drop"
+            if ctx.iteration == 11:
+                wait_for(lambda: "catches up when it can" in caplog.text)
+                assert not has(store, 8)
+                store.trouble = lambda method, path: None
+                wait_for(lambda: has(store, 8))
+
+    config = mirrored(store, callback=Outage())
+    config.job.object_store.timeout = "0.5s"
+    assert train(config).status == "finished"
+    assert caplog.text.count("catches up when it can") == 1
+    assert saved_iterations(f"{store.root}/job") == [8, 12]
+    assert_as_unbroken()
+
+
+def test_a_lasting_failure_prunes_nothing_there_and_the_same_command_catches_up(store):
+    train(mirrored(store, stop=[4], keep_last=1, keep_local=False))
+    assert (saved_iterations("job"), saved_iterations(f"{store.root}/job")) == ([], [4])
+    assert f"try its mirror, {store.root}/job" in command("export", "job", "x.safetensors").err
+    store.trouble = lambda method, path: method == "PUT" and "/checkpoints/" in path and 403
+    with pytest.raises(OnwardError, match=r"mirror is behind: .*AccessDenied"):
+        train(mirrored(store, keep_last=1, keep_local=False))
+    assert (saved_iterations("job"), saved_iterations(f"{store.root}/job")) == ([12], [4])
+    assert_as_unbroken()
+    store.trouble = lambda method, path: None
+    assert train(mirrored(store, keep_last=1, keep_local=False)).status == "finished"
+    assert (saved_iterations("job"), saved_iterations(f"{store.root}/job")) == ([], [12])
+
+
+def test_without_the_store_only_a_run_with_a_local_checkpoint_goes_on(store, capsys):
+    train(mirrored(store, stop=[4]))
+    store.trouble = lambda method, path: 403
+    with pytest.raises(RefusedError, match="may have checkpoints there"):
+        train(mirrored(store, "elsewhere/job"))
+    assert not Path("elsewhere").exists()
+    assert train(mirrored(store, stop=[8])).status == "stopped"
+    assert "mirror is behind" in capsys.readouterr().err
+
+
+def test_the_best_survives_there_across_machines(store):
+    def scored(model, batch, ctx):
+        return model(batch[0]).mean() if ctx.training else torch.tensor(abs(ctx.iteration - 3.0))
+
+    for stop in (5, 99):
+        shutil.rmtree("job", ignore_errors=True)
+        config = mirrored(store, stop=[stop], save_top_k=1, keep_last=1, keep_every=7)
+        config.step, config.trainer.validation_iter = scored, 3
+        train(config)
+    listed = json.loads(command("checkpoints", f"{store.root}/job", "--json").out)
+    assert [(each["iteration"], each["best"]) for each in listed] == [(3, True), (7, False), (12, False)]
+
+
+@pytest.mark.parametrize(("places", "resumes_at"), [(["disk"], 8), (["disk", "bucket"], 4)])
+def test_damage_on_either_side(store, places, resumes_at):
+    train(mirrored(store, stop=[8]))
+    key = "job/checkpoints/iter_000000008/tensors-0.bin"
+    Path(key).write_bytes(bytes(Path(key).stat().st_size))
+    if "bucket" in places:
+        store.files.put(key, f"{store.root}/{key}")
+        assert command("checkpoints", f"{store.root}/job", "--verify").code == 1
+    train(mirrored(store))
+    assert report("job")["attempts"][1]["start_iteration"] == resumes_at
+    assert Path("job/checkpoints/iter_000000008.damaged").is_dir()
+    assert any(".damaged" in each for each in store.files.find(store.root)) == ("bucket" in places)
+    assert command("checkpoints", f"{store.root}/job", "--verify").code == 0
+    assert_as_unbroken()
+
+
+def test_a_machine_that_comes_back_follows_the_bucket_and_a_stranger_is_refused(store):
+    train(mirrored(store, stop=[3]))
+    train(mirrored(store, "second/job", stop=[9]))
+    train(mirrored(store))
+    assert [each["start_iteration"] for each in report("job")["attempts"]] == [0, 3, 9]
+    assert_as_unbroken()
+    train(job("stranger/job", max_iter=2))
+    with pytest.raises(RefusedError, match="holds another run"):
+        train(mirrored(store, "stranger/job"))
+
+
+def test_a_machine_that_has_been_replaced_stops_writing_to_the_bucket(store, capsys):
+    class Replaced(Callback):
+        def on_iteration_end(self, ctx):
+            if ctx.iteration == 1:
+                wait_for(lambda: store.files.exists(f"{store.root}/job/attempts/0001/attempt.json"))
+                store.files.pipe(f"{store.root}/job/attempts/0002/attempt.json", b"{}")
+
+    train(mirrored(store, stop=[6], callback=Replaced()))
+    assert "another machine has gone on" in capsys.readouterr().err
+    assert not has(store, 6)
+
+
+def test_new_versions_count_those_in_the_bucket(store):
+    for expected in ("version_0", "version_1"):
+        shutil.rmtree("job", ignore_errors=True)
+        config = mirrored(store)
+        config.job.resume = "never"
+        assert train(config).run_dir.name == expected
+        assert saved_iterations(f"{store.root}/job/{expected}") == [8, 12]
+
+
+def test_warm_starts_from_a_bucket_and_a_file_of_many_parts(store):
+    def large():
+        model = net()
+        model.register_buffer("table", torch.arange(10_000_000, dtype=torch.float32))
+        return model
+
+    config = mirrored(store, save_iter=None)
+    config.model = L(large)()
+    train(config)
+    command("export", "job", "w.safetensors")
+    store.files.put("w.safetensors", f"{store.root}/w.safetensors")
+    for number, source in enumerate(("job", "job/checkpoints/iter_000000012/", "w.safetensors")):
+        config = job(str(number), max_iter=1)
+        config.model, config.optimizer.lr, config.checkpoint.load_path = L(large)(), 0.0, f"{store.root}/{source}"
+        train(config)
+        torch.testing.assert_close(state_of(str(number))["model"], state_of("job")["model"], rtol=0, atol=0)
+    assert_refused(command("run", write_job(), "job.run_dir=x", f"checkpoint.load_path={store.root}/no.pt"), "no.pt")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{{"aws_access_key_id": "{}", "aws_secret_access_key": "{}"}}',
+        "[default]\naws_access_key_id={}\naws_secret_access_key={}",
+    ],
+)
+def test_no_credential_reaches_a_log_a_config_or_a_tracker(store, form, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-this-one")
+    config = write_job()
+    Path("keys").write_text("to be filled in")
+    for arguments in ("init -q", "add .", "-c user.name=t -c user.email=t@localhost commit -qm t"):
+        subprocess.run(["git", *arguments.split()], check=True)
+    write_job(then="# changed")
+    arguments = [
+        "run",
+        config,
+        f"job.s3_root={store.root}",
+        "job.object_store.credentials=keys",
+        "telemetry.exporters=jsonl",
+    ]
+    results = [command(*arguments), command(*arguments, f"job.object_store.endpoint=http://a:{store.secret}@127.0.0.1")]
+    Path("keys").write_text(form.format(store.key, store.secret + "-wrong"))
+    results.append(command(*arguments))
+    Path("keys").write_text(form.format(store.key, store.secret))
+    results.append(command(*arguments))
+    assert [each.code for each in results] == [2, 2, 2, 0]
+    assert b"# changed" in Path("job/attempts/0001/git.diff").read_bytes()
+    written = b"".join(filter(None, contents("job").values())) + "".join(each.err for each in results).encode()
+    assert store.secret.encode() not in written
+    assert store.key.encode() not in written
