@@ -19,7 +19,7 @@ from onward.runs.bucket import BucketError
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import MARKER, Run
 from onward.runs.files import read_json_object
-from onward.runs.remote import RECORD, RemoteRun
+from onward.runs.remote import HEARTBEAT, RECORD, RemoteRun
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Mirror:
         self.upload_sec = 0.0  # Of the latest checkpoint.
         self._remote, self._store, self._attempt, self._config = remote, store, attempt, config
         self._folder = store.folder.parent
+        self._settled: set[str] = set()  # Records of earlier attempts that need not be sent again.
         self._unfit: set[str] = set()
         self._inherited = {each.path.name for each in store.local()}  # These may have rotted since they were written.
         self._error: Exception | None = None
@@ -185,14 +186,14 @@ class Mirror:
 
     def _push_attempt(self, path: Path, key: str) -> None:
         record = read_json_object(path) or {}
-        if path.parent == self._attempt.path:
-            record["mirrored_at"] = time.time()
+        own = path.parent == self._attempt.path
+        if not own and key in self._remote.sizes and (HEARTBEAT in record or key in self._settled):
+            return
+        record[HEARTBEAT] = time.time() if own else 0
         # It tells a later launch that checkpoints have gone missing, so there it must be true of the bucket.
         record["has_saved"] = bool(self._remote.checkpoints(self._store.folder))
-        data = json.dumps(record, indent=1).encode() + b"\n"
-        if path.parent == self._attempt.path or len(data) > self._remote.sizes.get(key, -1):
-            self._remote.bucket.write(self._remote.at(key), data)
-            self._remote.sizes[key] = len(data)
+        self._remote.bucket.write(self._remote.at(key), json.dumps(record, indent=1).encode() + b"\n")
+        self._settled.add(key)
 
 
 def _cause(error: Exception) -> str:

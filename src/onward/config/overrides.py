@@ -90,7 +90,8 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
     wants_text = str in kinds_of(parent._field(key).type) if isinstance(parent, Section) else like is str
     if text.startswith(("[", "{")) and not wants_text:
         return parse_yaml(text, f"the value of {path}")
-    if isinstance(old, list | tuple) and text not in ("null", "None") and "${" not in text:
+    free = not isinstance(parent, Section)  # A section knows the type of its list's items, and can split the text.
+    if free and isinstance(old, list | tuple) and text not in ("null", "None") and "${" not in text:
         raise ConfigError(f"{path} is a list, and {text!r} is not; write it in brackets: '{path}=[1,2]'")
     value = Text(text)
     value.like = like

@@ -14,10 +14,12 @@ from onward.errors import RefusedError
 from onward.runs.bucket import Bucket, BucketError, MissingError, is_url
 from onward.runs.checkpoints import MANIFEST, PARTIAL, Checkpoint, checked_manifest
 from onward.runs.directory import MARKER, Run
-from onward.runs.files import sync_directory, sync_file
+from onward.runs.files import read_json_object, sync_directory, sync_file
 
 # All that is mirrored besides checkpoints. No other key is ever made a local path.
 RECORD = re.compile(r"onward\.json|(attempts/\d+|exports)/\w[\w.-]*(?<!\.tmp)(?<!\.partial)")
+
+HEARTBEAT = "mirrored_at"  # In the bucket's copy of an attempt's record.
 
 _MANIFEST = re.compile(rf"checkpoints/([^/]+)/{MANIFEST}")
 _FRESH_SEC = 150
@@ -59,8 +61,7 @@ class RemoteRun:
         """Those that `folder` lacks, or has less of. The marker comes first, so that it is always a run."""
         for key in sorted(filter(RECORD.fullmatch, self.sizes), key=lambda key: key != MARKER):
             path = folder / key
-            stale = not path.exists() or (key != MARKER and path.stat().st_size < self.sizes[key])
-            if stale and not (skip and skip.search(key)):
+            if _is_stale(path, self.sizes[key]) and not (skip and skip.search(key)):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self.bucket.download(self.at(key), scratch := path.with_name(f"{path.name}.tmp"))
                 sync_file(scratch)
@@ -117,6 +118,14 @@ class RemoteRun:
         return {name for name in names if Checkpoint.at(Path(name)) and name not in self._manifests}
 
 
+def _is_stale(path: Path, size: int) -> bool:
+    if not path.exists():
+        return True
+    # A machine's own records are never behind the bucket's; only a copy of another's can be.
+    copied = HEARTBEAT in (read_json_object(path.with_name("attempt.json")) or {})
+    return copied and (path.stat().st_size < size or (path.name == "attempt.json" and path.stat().st_size != size))
+
+
 class RunCopy(Run):
     """A run in a bucket, read through a temporary directory. Checkpoints are downloaded when they are needed."""
 
@@ -146,7 +155,7 @@ class RunCopy(Run):
     def is_live(self) -> bool:
         """A bucket has no lock, so this goes by the last attempt's heartbeat."""
         attempts = self.attempts()
-        return bool(attempts) and time.time() - attempts[-1].record.get("mirrored_at", 0) < _FRESH_SEC
+        return bool(attempts) and time.time() - attempts[-1].record.get(HEARTBEAT, 0) < _FRESH_SEC
 
 
 @contextlib.contextmanager
