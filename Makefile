@@ -8,7 +8,7 @@ demo: .venv/.onward
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not services"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not services"
 
 # Needs SeaweedFS's `weed` on the PATH; docs/development.md says how to get it.
 test-services: .venv/.dev

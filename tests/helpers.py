@@ -35,9 +35,9 @@ def start_python(*arguments, **environment):
     )
 
 
-def finish(process):
+def finish(process, timeout=180):
     try:
-        out, err = process.communicate(timeout=180)
+        out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
     return SimpleNamespace(code=process.returncode, out=out, err=err, pid=process.pid)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onward.config.lazy import LazyCall, instantiate
     from onward.config.sections import Config
     from onward.errors import ConfigError, OnwardError, RefusedError
+    from onward.parallel.world import main_process_first
     from onward.train.callbacks import Callback
     from onward.train.context import Context
     from onward.train.trainer import Result, Trainer
@@ -33,6 +34,7 @@ __all__ = [
     "Result",
     "Trainer",
     "instantiate",
+    "main_process_first",
 ]
 
 # Names load on first use, so that telemetry and the commands that read a run never pay for torch.
@@ -48,6 +50,7 @@ _HOMES = {
     "Result": "train.trainer",
     "Trainer": "train.trainer",
     "instantiate": "config.lazy",
+    "main_process_first": "parallel.world",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,9 @@
 """The errors that Onward raises on purpose. Each message is one line with cause and remedy."""
 
+import re
+
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exit")
+
 
 class OnwardError(Exception):
     """Onward cannot go on. The command exits 1."""
@@ -13,7 +17,15 @@ class ConfigError(RefusedError, ValueError):
     """The config cannot be used as it is."""
 
 
+class PeerError(OnwardError):
+    """This rank cannot go on because another has failed."""
+
+
 def one_line(error: BaseException) -> str:
     """Name any exception and its message on a single line."""
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def peer_is_gone(error: BaseException) -> bool:
+    return isinstance(error, PeerError) or (isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error))))

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from onward.checkpoint.format import Snapshot, read_folder, read_state
+from onward.checkpoint.format import Reader, Snapshot, read_folder, read_state
 from onward.checkpoint.tree import decode
 from onward.errors import OnwardError, RefusedError
 from onward.runs.checkpoints import MANIFEST, Checkpoint, checksum_of
 from onward.runs.files import sync_directory, sync_file
 
-_OWN_PARTS = ("data", "callbacks")
+_OWN_PARTS = ("data", "callbacks", "buffers")
 
 
 class Checkpointer:
@@ -52,10 +52,10 @@ def write_with(checkpointer: Checkpointer | None, snapshot: Snapshot, folder: Pa
 
 
 def read_with(
-    checkpointer: Checkpointer | None, checkpoint: Checkpoint, device: torch.device, rank: int = 0
+    checkpointer: Checkpointer | None, checkpoint: Checkpoint, device: torch.device, reader: Reader
 ) -> dict[str, Any]:
     if checkpointer is None or "type" not in checkpoint.manifest:
-        return read_state(checkpoint, device, rank)
+        return read_state(checkpoint, device, reader)
     state = checkpointer.load(checkpoint.path, device)
     if not isinstance(state, dict) or not {"model", "optimizers", "progress"} <= state.keys():
         raise RefusedError(f"{type(checkpointer).__name__}.load must return the state that its save was given")

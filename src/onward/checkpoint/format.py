@@ -3,21 +3,22 @@
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from onward.checkpoint.storage import INDEX, read_index, read_tensors, write_tensors
+from onward.checkpoint.storage import INDEX, Place, places_of, read_index, read_tensors, write_tensors
 from onward.checkpoint.tree import Flattener, UnsavableError, decode, dtype_named
 from onward.errors import RefusedError
 from onward.runs.checkpoints import Checkpoint, new_checksum
 from onward.runs.directory import FORMAT
 from onward.runs.files import write_durably
+from onward.shards import is_cut, is_first_copy, local
 
-_SHARED = "state.json"
+SHARED = "state.json"
 _FILES = re.compile(r"state\.json|rank\d+\.json|tensors\.json|tensors-\d+\.bin")
 
 
@@ -31,23 +32,31 @@ class Snapshot:
 
     documents: dict[str, Any]  # By file name.
     tensors: dict[str, torch.Tensor]
+    places: dict[str, Place] = field(default_factory=dict)  # Of those that are chunks of larger ones.
     copies: list[torch.cuda.Event] = field(default_factory=list)  # From a GPU, and perhaps still under way.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
-    def of(cls, shared: dict[str, Any], own: dict[str, Any], rank: int) -> "Snapshot":
-        flattener = Flattener()
+    def of(cls, shared: dict[str, Any], own: dict[str, Any], rank: int, place: tuple[int, int] = (0, 0)) -> "Snapshot":
+        """`place` is the data-parallel and the tensor-parallel rank. Of ranks with equal values, one writes."""
+        common, private = Flattener(), Flattener()
         try:
             documents = {
-                _SHARED: {part: flattener.encode(value, part) for part, value in shared.items()},
-                _own_file(rank): {part: flattener.encode(value, f"rank{rank}/{part}") for part, value in own.items()},
+                SHARED: {part: common.encode(value, part) for part, value in shared.items()},
+                _own_file(rank): {part: private.encode(value, f"rank{rank}/{part}") for part, value in own.items()},
             }
         except UnsavableError as error:
             raise UnsavableError(
                 f"cannot save the run's state: {error}; "
                 "let state_dict give only tensors, arrays, numbers, text, and lists and dicts of them"
             ) from None
-        return cls(documents, flattener.tensors)
+        if cut := next((key for key, tensor in private.tensors.items() if is_cut(tensor)), None):
+            raise UnsavableError(f"cannot save the run's state: {cut} is cut among ranks; give its full_tensor()")
+        tensors = {key: tensor for key, tensor in common.tensors.items() if _writes(tensor, *place)}
+        places = places_of({key: tensor for key, tensor in tensors.items() if is_cut(tensor)})
+        if any(place):
+            del documents[SHARED]
+        return cls(documents, {key: local(tensor) for key, tensor in tensors.items()} | private.tensors, places)
 
     @property
     def size_bytes(self) -> int:
@@ -57,30 +66,61 @@ class Snapshot:
         for copy in self.copies:
             copy.synchronize()
 
-    def write(self, folder: Path) -> dict[str, Any]:
-        """Write durably, and return each file's size and checksum."""
+    def write_own(self, folder: Path, rank: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """This rank's files, durably. Returns each one's size and checksum, and the index of its tensors."""
         self.wait()
-        index, files = write_tensors(folder, self.tensors, self.cancelled)
-        for name, document in {INDEX: index, **self.documents}.items():
-            data, checksum = json.dumps(document, separators=(",", ":")).encode(), new_checksum()
-            write_durably(folder / name, data)
-            checksum.update(data)
-            files[name] = {"size": len(data), "checksum": checksum.hexdigest()}
-        return files
+        index, files = write_tensors(folder, self.tensors, self.places, self.cancelled, rank)
+        name = _own_file(rank)
+        return files | {name: write_json(folder / name, self.documents[name])}, index
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        """All files, for a process on its own."""
+        files, index = self.write_own(folder, 0)
+        return files | {
+            name: write_json(folder / name, each) for name, each in ((INDEX, index), (SHARED, self.documents[SHARED]))
+        }
+
+
+def _writes(tensor: Any, data_rank: int, tensor_rank: int) -> bool:
+    if not is_cut(tensor):
+        return data_rank == tensor_rank == 0
+    names = tensor.device_mesh.mesh_dim_names
+    first = (data_rank == 0 or "shard" in names) and (tensor_rank == 0 or "tensor" in names)
+    return first and is_first_copy(tensor) and local(tensor).numel() > 0
+
+
+def write_json(path: Path, document: Any) -> dict[str, Any]:
+    """Returns its entry for the manifest."""
+    data, checksum = json.dumps(document, separators=(",", ":")).encode(), new_checksum()
+    write_durably(path, data)
+    checksum.update(data)
+    return {"size": len(data), "checksum": checksum.hexdigest()}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Who reads: each rank takes only its own part of the weights, and of what belongs to them."""
+
+    rank: int = 0
+    cut: Mapping[str, torch.Tensor] = field(default_factory=dict)  # The weights that it has a part of, by name.
+    elsewhere: Collection[str] = ()
+
+
+ALONE = Reader()
 
 
 def read_state(
-    checkpoint: Checkpoint, device: torch.device, rank: int = 0, only: tuple[str, ...] = ()
+    checkpoint: Checkpoint, device: torch.device, reader: Reader = ALONE, only: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     """The shared parts and one rank's, or `only` some parts, of a checkpoint that has been verified."""
     files, kind = checkpoint.manifest["files"], checkpoint.manifest.get("type")
     if checkpoint.manifest.get("format", 0) > FORMAT:
         raise RefusedError(f"{checkpoint.path} has a newer format than this Onward reads; upgrade Onward")
-    if kind is not None and _SHARED not in files:
+    if kind is not None and SHARED not in files:
         raise RefusedError(f"only {kind} can read {checkpoint.path}; give that as checkpoint.type to `onward run`")
     if kind is None and (strangers := [name for name in files if not _FILES.fullmatch(name)]):
         raise _foreign(checkpoint.path, f"it has {strangers[0]}")
-    return read_folder(checkpoint.path, device, rank, only)
+    return read_folder(checkpoint.path, device, reader, only)
 
 
 def _foreign(folder: Path, sign: str) -> RefusedError:
@@ -90,20 +130,41 @@ def _foreign(folder: Path, sign: str) -> RefusedError:
     )
 
 
-def read_folder(folder: Path, device: torch.device, rank: int = 0, only: tuple[str, ...] = ()) -> dict[str, Any]:
+def read_folder(
+    folder: Path, device: torch.device, reader: Reader = ALONE, only: tuple[str, ...] = ()
+) -> dict[str, Any]:
     try:
-        parts = json.loads((folder / _SHARED).read_bytes()) | json.loads((folder / _own_file(rank)).read_bytes())
+        rank = reader.rank % max(1, sum(bool(re.fullmatch(r"rank\d+\.json", each.name)) for each in folder.iterdir()))
+        parts = json.loads((folder / SHARED).read_bytes()) | json.loads((folder / _own_file(rank)).read_bytes())
         parts = {part: parts[part] for part in only} or parts
         index = read_index(folder)
-        tensors = {
-            key: torch.empty(index[key]["shape"], dtype=dtype_named(index[key]["dtype"]), device="cpu")
-            for key in _tensor_keys(parts)
-        }
+        tensors = _allocate(parts, index, reader)
         read_tensors(folder, index, tensors)
         state: dict[str, Any] = decode(parts, tensors.__getitem__, device)
-    except (ValueError, LookupError, TypeError, FileNotFoundError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
         raise _foreign(folder, type(error).__name__) from None
     return state
+
+
+def _allocate(parts: dict[str, Any], index: dict[str, Any], reader: Reader) -> dict[str, torch.Tensor]:
+    """It also takes out of `parts` what belongs to other stages."""
+    by_weight = [parts.get("model"), (parts.get("ema") or {}).get("weights")]
+    by_weight += [each["state"] for each in parts.get("optimizers", {}).values()]
+    models = {}
+    for holder in filter(None, by_weight):
+        for name in list(holder):
+            if name in reader.elsewhere:
+                del holder[name]
+            elif name in reader.cut:
+                models.update(dict.fromkeys(_tensor_keys(holder[name]), reader.cut[name]))
+    tensors = {}
+    for key in _tensor_keys(parts):
+        shape, dtype = index[key]["shape"], dtype_named(index[key]["dtype"])
+        cut = key in models and list(models[key].shape) == shape
+        tensors[key] = (
+            torch.empty_like(models[key], dtype=dtype) if cut else torch.empty(shape, dtype=dtype, device="cpu")
+        )
+    return tensors
 
 
 def _tensor_keys(node: Any) -> Iterator[str]:

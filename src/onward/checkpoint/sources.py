@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from onward.checkpoint.custom import Checkpointer, read_with
+from onward.checkpoint.format import Reader
 from onward.checkpoint.weights import own_name
 from onward.errors import RefusedError, one_line
 from onward.runs.bucket import Bucket, BucketError, is_url
@@ -26,7 +27,11 @@ _REMEDY = "give a run, a checkpoint, a .safetensors file or a state_dict saved b
 
 
 def read_source(
-    location: str, device: torch.device, checkpointer: Checkpointer | None, connect: Callable[[], Bucket]
+    location: str,
+    device: torch.device,
+    checkpointer: Checkpointer | None,
+    reader: Reader,
+    connect: Callable[[], Bucket],
 ) -> dict[str, Any]:
     """The state of a checkpoint, or from a file only the part `model`."""
     try:
@@ -39,8 +44,12 @@ def read_source(
                     raise RefusedError(f"checkpoint.load_path={location} has no checkpoint; {_REMEDY}")
                 found = first_good(found, found.checkpoints()[::-1], logger.warning)
             if isinstance(found, Checkpoint):
-                return read_with(checkpointer, found, device)
-            return {"model": _weights_in(found, location)}
+                return read_with(checkpointer, found, device, reader)
+            return {
+                "model": {
+                    key: each for key, each in _weights_in(found, location).items() if key not in reader.elsewhere
+                }
+            }
     except BucketError as error:
         raise RefusedError(f"checkpoint.load_path: {error}; check the URL and job.object_store") from None
     except OSError as error:

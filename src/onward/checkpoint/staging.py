@@ -26,7 +26,7 @@ class Stager:
                 devices.add(tensor.device)
             buffer.copy_(tensor, non_blocking=tensor.is_cuda)
         copied = [torch.cuda.current_stream(device).record_event() for device in devices]
-        return Snapshot(snapshot.documents, {key: self._buffers[key] for key in live}, copied)
+        return Snapshot(snapshot.documents, {key: self._buffers[key] for key in live}, snapshot.places, copied)
 
 
 def _fits(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:

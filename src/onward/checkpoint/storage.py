@@ -6,10 +6,11 @@ warnings filter, and neither may happen on a background thread.
 """
 
 import json
+import math
 import os
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
@@ -29,23 +30,33 @@ _BLOCK_BYTES = 1 << 20  # Small enough to be still in the cache when it is writt
 _PLAIN: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
-def write_tensors(
-    folder: Path, tensors: dict[str, torch.Tensor], cancelled: threading.Event, rank: int = 0
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the index of what this rank wrote, and its file's size and checksum."""
+class Place(NamedTuple):
+    """Of a chunk in its whole tensor."""
+
+    shape: list[int]
+    offsets: list[int]
+
+
+def places_of(tensors: dict[str, torch.Tensor]) -> dict[str, Place]:
+    """Of this rank's chunks."""
     planner = DefaultSavePlanner(**_PLAIN)
     planner.set_up_planner(dict(tensors))
+    described: dict[str, Any] = {item.index.fqn: item.tensor_data for item in planner.create_local_plan().items}
+    return {key: Place(list(each.size), list(each.chunk.offsets)) for key, each in described.items()}
+
+
+def write_tensors(
+    folder: Path, chunks: dict[str, torch.Tensor], places: dict[str, Place], cancelled: threading.Event, rank: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the index of what this rank wrote, and its file's size and checksum. A chunk without a place is whole."""
     name, checksum = f"tensors-{rank}.bin", new_checksum()
     index: dict[str, Any] = {}
     with (folder / name).open("wb") as file:
-        for item in planner.create_local_plan().items:
-            described: Any = item.tensor_data
-            dtype = str(described.properties.dtype).removeprefix("torch.")
-            entry = index.setdefault(item.index.fqn, {"dtype": dtype, "shape": list(described.size), "chunks": []})
-            place = {"offsets": list(described.chunk.offsets), "sizes": list(described.chunk.sizes)}
-            entry["chunks"].append({**place, "file": name, "at": file.tell()})
-            tensor: Any = planner.resolve_data(item)
-            data = _bytes_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+        for key, tensor in chunks.items():
+            shape, offsets = places.get(key) or (list(tensor.shape), [0] * tensor.ndim)
+            chunk = {"offsets": offsets, "sizes": list(tensor.shape), "file": name, "at": file.tell()}
+            index[key] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape, "chunks": [chunk]}
+            data = _bytes_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
             for start in range(0, len(data), _BLOCK_BYTES):
                 if cancelled.is_set():
                     raise InterruptedError("the save was given up")
@@ -79,6 +90,8 @@ def read_tensors(folder: Path, index: dict[str, Any], targets: dict[str, torch.T
 
 
 def _described(entry: dict[str, Any]) -> TensorStorageMetadata:
+    if sum(math.prod(each["sizes"]) for each in entry["chunks"]) != math.prod(entry["shape"]):
+        raise ValueError("a tensor's chunks do not fill it")
     chunks = [ChunkStorageMetadata(torch.Size(each["offsets"]), torch.Size(each["sizes"])) for each in entry["chunks"]]
     return TensorStorageMetadata(TensorProperties(dtype_named(entry["dtype"])), torch.Size(entry["shape"]), chunks)
 

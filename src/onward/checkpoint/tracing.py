@@ -19,6 +19,8 @@ def trace(model: nn.Module, config: JitConfig) -> Any:
     try:
         dtype = dtype_named(config.dtype)
         twin = copy.deepcopy(model).to(config.device).eval().requires_grad_(False)
+        for module in twin.modules():  # Compilation and recomputation are for training.
+            vars(module).pop("forward", None)
         example = torch.zeros(config.input_shape or [], dtype=dtype, device=config.device)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward.shards import local
+
 FROM_DEVICE = "_onward_from_device"  # Marks a staged copy, which is on the CPU whatever its original was.
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -72,8 +74,9 @@ class Flattener:
         )
 
     def _key(self, tensor: torch.Tensor, path: str) -> str:
-        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if not tensor.data_ptr() or place not in self._keys:
+        address = local(tensor).data_ptr()
+        place = (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
+        if not address or place not in self._keys:
             while path in self.tensors:
                 path += "'"
             self._keys[place], self.tensors[path] = path, tensor

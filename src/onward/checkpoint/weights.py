@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.shards import cut_like
+
 
 def own_name(key: str) -> str:
     """Without the part that `torch.compile` adds."""
@@ -81,7 +83,9 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
         if key in weights:
             module._buffers[name] = torch.empty_like(weights[key], device=device)
     current = model.state_dict()
-    state: Any = OrderedDict((key, weights[own_name(key)]) for key in current if own_name(key) in weights)
+    state: Any = OrderedDict(
+        (key, cut_like(weights[own_name(key)], value)) for key, value in current.items() if own_name(key) in weights
+    )
     state._metadata = getattr(current, "_metadata", None)
     model.load_state_dict(state, strict=False)
 

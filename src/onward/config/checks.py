@@ -6,6 +6,9 @@ from collections.abc import Callable
 from onward.config.section import interpolates
 from onward.config.units import Period
 
+BACKENDS = ("eager", "aot_eager")
+_MODES = ("default", "max-autotune-no-cudagraphs")
+
 # Of a checkpoint, as `checkpoint.keys_not_to_resume` names them.
 PARTS = ("model", "optim", "scheduler", "trainer", "data", "ema", "callbacks")
 
@@ -64,4 +67,16 @@ def folder_name(value: str) -> str:
 def device(value: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", value):
         raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {value!r}")
+    return value
+
+
+def schedule(value: str) -> str:
+    if value.lower() not in ("1f1b", "gpipe"):
+        raise ValueError(f"must be 1f1b or gpipe, not {value!r}")
+    return value.lower()
+
+
+def compilation(value: bool | str) -> bool | str:
+    if not isinstance(value, bool) and value not in (*_MODES, *BACKENDS):
+        raise ValueError(f"must be true, false, or one of {', '.join((*_MODES, *BACKENDS))}, not {value!r}")
     return value

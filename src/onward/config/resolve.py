@@ -11,7 +11,18 @@ from onward.errors import ConfigError
 # Where the length is given in epochs, a scheduler keeps this until the data tells how many iterations those are.
 LENGTH = "${trainer.max_iter}"
 
-_SECTIONS = ("job", "trainer", "checkpoint", "telemetry", "job.object_store", "trainer.ema", "checkpoint.jit")
+_SECTIONS = (
+    "job",
+    "trainer",
+    "checkpoint",
+    "telemetry",
+    "job.object_store",
+    "trainer.ema",
+    "trainer.ddp",
+    "trainer.cudnn",
+    "model_parallel",
+    "checkpoint.jit",
+)
 
 
 def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:

@@ -89,6 +89,11 @@ class Section:
         default: Any = cls._field(name).default
         return default.factory() if hasattr(default, "factory") else default
 
+    @classmethod
+    def _translate(cls, value: Any) -> Any:
+        """Another library's form of this section, as a mapping."""
+        return value
+
     def _items(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in self._fields())
 
@@ -154,6 +159,7 @@ def _as_annotated(value: Any, annotation: Any) -> Any:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         if isinstance(value, annotation):
             return value
+        value = annotation._translate(value)
         if "enabled" in annotation._fields() and isinstance(value, bool | Text) and not absent:
             value = nodes.Node(enabled=value)
         return annotation(**{str(key): each for key, each in _mapping(value, absent).items()})

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from onward.config import checks
 from onward.config.describe import describe, pretty
 from onward.config.lazy import check_calls
+from onward.config.nodes import Node
 from onward.config.resolve import resolve_tree
 from onward.config.section import Section, at_least, positive, section, setting
 from onward.config.units import parse_duration
@@ -52,6 +53,56 @@ class EmaConfig(Section):
 
 
 @section
+class DdpConfig(Section):
+    _path: ClassVar[str] = "trainer.ddp"
+
+    find_unused_parameters: bool = setting(True)
+    static_graph: bool = setting(False)
+    broadcast_buffers: bool = setting(True)
+    bucket_cap_mb: float = setting(25.0, positive)
+
+
+@section
+class CudnnConfig(Section):
+    _path: ClassVar[str] = "trainer.cudnn"
+
+    benchmark: bool | None = setting(None)
+    deterministic: bool | None = setting(None)
+
+
+@section
+class ModelParallelConfig(Section):
+    _path: ClassVar[str] = "model_parallel"
+
+    data_parallel_size: int | None = setting(None, at_least(1))
+    shard_size: int | None = setting(None, at_least(1))
+    tensor_parallel_size: int = setting(1, at_least(1))
+    tensor_plan: dict[str, Any] = setting(dict)
+    pipeline_parallel_size: int = setting(1, at_least(1))
+    pipeline_layers: str | None = setting(None)
+    pipeline_num_layers: int | None = setting(None, at_least(1))
+    pipeline_schedule: str = setting("1f1b", checks.schedule)
+    build_on_meta: bool = setting(False)
+
+    @classmethod
+    def _translate(cls, value: Any) -> Any:
+        """Megatron's `ModelParallelConfig` gives its sizes."""
+        if not hasattr(type(value), "tensor_model_parallel_size") and "tensor_model_parallel_size" not in getattr(
+            value, "__dict__", ()
+        ):
+            return value
+        for name in ("context_parallel_size", "expert_model_parallel_size"):
+            if getattr(value, name, 1) != 1:
+                raise ConfigError(
+                    f"model_parallel has {name}={getattr(value, name)}, which Onward cannot do; set it to 1"
+                )
+        return Node(
+            tensor_parallel_size=value.tensor_model_parallel_size,
+            pipeline_parallel_size=value.pipeline_model_parallel_size,
+        )
+
+
+@section
 class TrainerConfig(Section):
     _path: ClassVar[str] = "trainer"
 
@@ -68,6 +119,12 @@ class TrainerConfig(Section):
     grad_scaler_args: dict[str, Any] = setting(dict)
     clip_grad_norm: float | None = setting(None, positive)
     clip_grad_norm_type: float = setting(2.0, positive)
+    compile: bool | str = setting(False, checks.compilation)
+    activation_checkpointing: bool = setting(False)
+    memory_format: Literal["preserve_format", "channels_last"] = setting("preserve_format")
+    cudnn: CudnnConfig = setting(CudnnConfig)
+    distributed_parallelism: Literal["ddp", "fsdp"] = setting("ddp")
+    ddp: DdpConfig = setting(DdpConfig)
     ema: EmaConfig = setting(EmaConfig)
     logging_iter: int = setting(10, at_least(1))
     run_validation: bool = setting(True)
@@ -76,6 +133,10 @@ class TrainerConfig(Section):
     skip_first_validation: bool = setting(False)
     max_time_per_run: Duration | None = setting(None, parse_duration)
     callbacks: dict[str, Any] = setting(dict)
+
+    @property
+    def compile_arguments(self) -> dict[str, Any]:
+        return {} if self.compile is True else {"backend" if self.compile in checks.BACKENDS else "mode": self.compile}
 
 
 @section
@@ -148,6 +209,7 @@ class Config(Section):
     vars: dict[str, Any] = setting(dict)
     job: JobConfig = setting(JobConfig)
     trainer: TrainerConfig = setting(TrainerConfig)
+    model_parallel: ModelParallelConfig = setting(ModelParallelConfig)
     checkpoint: CheckpointConfig = setting(CheckpointConfig)
     telemetry: TelemetryConfig = setting(TelemetryConfig)
 
@@ -165,6 +227,12 @@ class Config(Section):
             raise ConfigError("trainer.grad_scaler_args has no effect; set trainer.precision=fp16 or remove it")
         if config.trainer.ema.beta is not None and config.trainer.ema.s is not None:
             raise ConfigError("trainer.ema.beta makes the EMA constant, and trainer.ema.s a power function; set one")
+        if config.model_parallel.shard_size is not None and config.trainer.distributed_parallelism != "fsdp":
+            raise ConfigError("model_parallel.shard_size has no effect; set trainer.distributed_parallelism=fsdp")
+        if config.trainer.deterministic and (
+            config.trainer.cudnn.benchmark or config.trainer.cudnn.deterministic is False
+        ):
+            raise ConfigError("trainer.cudnn would undo trainer.deterministic; remove one of them")
         _check_checkpoint(config.checkpoint, config.job)
 
     def pretty_print(self, use_color: bool = False) -> str:

@@ -11,6 +11,7 @@ import torch
 class MicroBatch(NamedTuple):
     data: Any
     samples: int
+    counts: bool = True  # A rank without a batch of its own gets a spare one, to keep step with the others.
 
 
 def count_samples(batch: Any) -> int:

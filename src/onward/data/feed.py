@@ -1,12 +1,22 @@
 """What the trainer asks of its data, whatever kind of dataset is behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
 from onward.data.batches import MicroBatch
 
 Batches = Generator[MicroBatch, None, None]
+
+
+class Share(NamedTuple):
+    """A rank's place among the data-parallel ranks, which take the micro-batches in turns."""
+
+    rank: int = 0
+    size: int = 1
+    layout: str = ""  # Empty on one process.
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # These two are collectives of all ranks.
+    most: Callable[[int], list[int]] = lambda number: [number]
 
 
 class Feed(ABC):
@@ -32,11 +42,14 @@ class Feed(ABC):
 
     @abstractmethod
     def training_batches(self, first_number: int) -> Batches:
-        """Epoch after epoch, from the position. Close it to end the workers."""
+        """Epoch after epoch, from the position. `first_number` counts all ranks'. Close it to end the workers."""
 
     @abstractmethod
-    def validation_batches(self) -> Batches:
-        """One epoch, the same each time."""
+    def validation_batches(self, limit: int | None) -> Batches:
+        """One epoch or its first `limit` batches, the same each time. All ranks get equally many."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Bring `epoch` up to date, after an iteration's last micro-batch. It may be a collective."""
 
     def check(self) -> None:  # noqa: B027
         """Refuse a dataset that can be seen to be empty only by reading it."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from onward.data.batches import MicroBatch, count_samples
-from onward.data.feed import Batches, Feed
+from onward.data.feed import Batches, Feed, Share
 from onward.data.orders import Order, OwnOrder, length_of
 from onward.data.seeds import Purpose, plant
 from onward.data.workers import like_a_worker, through_workers
@@ -38,9 +38,10 @@ class _Fetcher(Dataset[Any]):
 
 
 class IndexedFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], order: Order, batch_size: int | None, seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], order: Order, batch_size: int | None, seed: int, share: Share) -> None:
         self.batch_size, self.length = batch_size, order.length
         self._loader, self._order, self._seed = loader, order, seed
+        self._share = share
         self._offset = 0  # Items taken from the current epoch.
         self._mark: str | None = None
         self._first_pass: Iterator[Any] | None = None
@@ -59,13 +60,21 @@ class IndexedFeed(Feed):
     def training_batches(self, first_number: int) -> Batches:
         self._order.prepare(self.epoch, self._mark)
         cursors: deque[tuple[int, int]] = deque()  # Of the tickets that are with the workers.
-        tickets = enumerate(self._training_indices(cursors), first_number)
-        with closing(self._fetch(tickets, Purpose.FETCH)) as batches:
+        every = enumerate(self._training_indices(), first_number)
+
+        def tickets() -> Iterator[_Ticket]:
+            while True:
+                turn = list(itertools.islice(every, self._share.size))
+                number, (indices, _) = turn[self._share.rank]
+                cursors.append(turn[-1][1][1])  # After all ranks' micro-batches, so that it is the same on each.
+                yield number, indices
+
+        with closing(self._fetch(tickets(), Purpose.FETCH)) as batches:
             for batch in batches:
                 self.epoch, self._offset = cursors.popleft()
                 yield batch
 
-    def _training_indices(self, cursors: deque[tuple[int, int]]) -> Iterator[Any]:
+    def _training_indices(self) -> Iterator[tuple[Any, tuple[int, int]]]:
         """Batches run across epoch ends. Looking one item ahead shows an epoch's end as it is reached."""
         epoch, offset, wanted = self.epoch, self._offset, self.batch_size or 1
         items = self._order.items(epoch, offset)
@@ -85,13 +94,20 @@ class IndexedFeed(Feed):
                     epoch, offset = epoch + 1, 0
                     items = self._order.items(epoch, 0)
                     ahead = next(items, _END)
-            cursors.append((epoch, offset))
-            yield taken if self.batch_size else taken[0]
+            yield taken if self.batch_size else taken[0], (epoch, offset)
 
-    def validation_batches(self) -> Batches:
+    def validation_batches(self, limit: int | None) -> Batches:
         items = self._validation_items()
         indices = iter(lambda: list(itertools.islice(items, self.batch_size)), []) if self.batch_size else items
-        return self._fetch(enumerate(indices), Purpose.VALIDATION_FETCH)
+        every, own = itertools.islice(enumerate(indices), limit), deque[bool]()
+
+        def tickets() -> Iterator[_Ticket]:
+            while turn := list(itertools.islice(every, self._share.size)):
+                own.append(self._share.rank < len(turn))
+                yield turn[self._share.rank if own[-1] else 0]
+
+        with closing(self._fetch(tickets(), Purpose.VALIDATION_FETCH)) as batches:
+            yield from (batch._replace(counts=own.popleft()) for batch in batches)
 
     def _validation_items(self) -> Iterator[Any]:
         """A sampler is asked only once, since it may answer differently each time."""

@@ -13,15 +13,16 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from onward.data.feed import Feed
+from onward.data.feed import Feed, Share
 from onward.data.indexed import IndexedFeed
 from onward.data.orders import Order, OwnOrder, SamplerOrder, length_of
+from onward.data.shares import shared
 from onward.data.streamed import StreamedFeed
 from onward.data.workers import unchanged
 from onward.errors import ConfigError, RefusedError
 
 
-def make_feed(loader: Any, seed: int, name: str) -> Feed:
+def make_feed(loader: Any, seed: int, name: str, share: Share) -> Feed:
     """`name` is what messages call the loader."""
     if isinstance(loader, list | tuple):  # Of ready batches.
         batches: Any = loader
@@ -32,9 +33,11 @@ def make_feed(loader: Any, seed: int, name: str) -> Feed:
             raise ConfigError(f"{name} is a {type(loader).__name__}, not a loader; wrap it in a DataLoader")
         loader = DataLoader(_Opaque(loader), batch_size=None, collate_fn=unchanged)
     if isinstance(loader.dataset, IterableDataset):
-        feed: Feed = StreamedFeed(loader, seed, name)
+        feed: Feed = (stream := StreamedFeed(loader, seed, name))
+        if share.layout:
+            return shared(stream, share, name)
     else:
-        feed = IndexedFeed(loader, *_order_of(loader, seed, name), seed)
+        feed = IndexedFeed(loader, *_order_of(loader, seed, name), seed, share)
     if feed.length == 0 or length_of(loader.dataset) == 0:
         raise empty(name)
     return feed

@@ -7,7 +7,7 @@ depends on their number, and a run keeps the number that it began with.
 import copy
 import itertools
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -43,13 +43,20 @@ class _Epoch(IterableDataset[Any]):
     """Reads the rest of one epoch of one lane, in a worker or without one."""
 
     def __init__(
-        self, loader: DataLoader[Any], seed: int, purpose: Purpose, epoch: int, places: list[_Place], turn: int
+        self,
+        loader: DataLoader[Any],
+        seed: int,
+        purpose: Purpose,
+        epoch: int,
+        places: list[_Place],
+        turn: int,
+        salt: int = 0,
     ) -> None:
         self.dataset: Any = loader.dataset
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last and purpose is Purpose.FETCH
         self._collate = loader.collate_fn
         self._seed, self._purpose, self._epoch = seed, purpose, epoch
-        self._places, self._turn = places, turn
+        self._places, self._turn, self._salt = places, turn, salt
 
     def __iter__(self) -> Iterator[_Delivery | None]:
         lane = info.id if (info := get_worker_info()) else 0
@@ -58,7 +65,9 @@ class _Epoch(IterableDataset[Any]):
             yield None  # torch begins with lane 0, but this lane has had its turn.
         source = self._open(lane, place.state)
         for count in itertools.count(place.anchor + 1):
-            plant(self._seed, self._purpose, count * len(self._places) + lane, self._epoch)
+            # Ranks with streams of their own begin an epoch alike, as they may shuffle files before sharing them out.
+            scope = self._epoch + (self._salt << 32 if count > 1 else 0)
+            plant(self._seed, self._purpose, count * len(self._places) + lane, scope)
             samples = list(itertools.islice(source, self._batch_size or 1))
             short = len(samples) < (self._batch_size or 1)
             if not samples or (short and self._drop_last):
@@ -97,7 +106,7 @@ class StreamedFeed(Feed):
         self._workers = loader.num_workers
         self._reading = 0  # The epoch of the last batch handed out.
         self._places = [_Place()] * max(self._workers, 1)
-        self._turn = 0
+        self._turn = self.salt = 0
         self._peeked: tuple[_Delivery, Generator[_Delivery, None, None]] | None = None
         self._start_state: Any = None
 
@@ -183,14 +192,23 @@ class StreamedFeed(Feed):
         dataset: Any = self._loader.dataset
         return {"dataset": copy.deepcopy(dataset.state_dict())} if _stateful(dataset) else None
 
-    def validation_batches(self) -> Batches:
+    def validation_batches(self, limit: int | None) -> Batches:
         self._start_state = self._start_state or self._dataset_state()
         places = [_Place(state=None if self._workers else self._start_state)] * len(self._places)
         with closing(self._read(Purpose.VALIDATION_FETCH, 0, places, 0)) as deliveries:
-            yield from (delivery.batch for delivery in deliveries)
+            yield from (delivery.batch for delivery in itertools.islice(deliveries, limit))
+
+    def probe(self) -> MicroBatch | None:
+        """The first batch, from a copy of the dataset if one can be made."""
+        reader = _Epoch(self._loader, self._seed, Purpose.FETCH, 0, [_Place()], 0)
+        with suppress(Exception):
+            reader.dataset = copy.deepcopy(reader.dataset)
+        with like_a_worker():
+            first = next(iter(reader), None)
+        return first and first.batch
 
     def _read(self, purpose: Purpose, epoch: int, places: list[_Place], turn: int) -> Generator[_Delivery, None, None]:
-        reader = _Epoch(self._loader, self._seed, purpose, epoch, places, turn)
+        reader = _Epoch(self._loader, self._seed, purpose, epoch, places, turn, self.salt)
         if self._workers:
             seed = derive_seed(self._seed, Purpose.SAMPLER, epoch)
             with closing(through_workers(reader, None, self._loader, self._workers, seed)) as deliveries:

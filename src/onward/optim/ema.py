@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.config.sections import EmaConfig
+from onward.shards import local
 
 
 def power_exponent(width: float) -> float:
@@ -53,10 +54,10 @@ class Ema:
         share = 1 - self.beta(self.updates)
         alike = {weight: average for weight, average in self._averages.items() if weight.dtype == average.dtype}
         if alike:
-            torch._foreach_lerp_(list(alike.values()), list(alike), share)
+            torch._foreach_lerp_(list(map(local, alike.values())), list(map(local, alike)), share)
         for weight, average in self._averages.items():
             if weight not in alike:  # One at a time, so that no wide copy of the whole model is needed.
-                average.lerp_(weight.to(average.dtype), share)
+                local(average).lerp_(local(weight).to(average.dtype), share)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -90,4 +91,4 @@ def _widened(weight: Tensor) -> Tensor:
 @torch.no_grad()
 def _assign(values: dict[nn.Parameter, Tensor]) -> None:
     for weight, value in values.items():
-        weight.copy_(value)
+        local(weight).copy_(local(value))

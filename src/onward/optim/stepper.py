@@ -130,7 +130,8 @@ class Stepper:
     def load_state_dict(self, saved: dict[str, Any], steps: int | None) -> None:
         """Without `steps`, the schedule starts anew."""
         count = len(saved["built"])
-        regrouped = len(self._built) != count or self._names()[:count] != saved["groups"][:count]
+        now, then = (list(map(set, groups[:count])) for groups in (self._names(), saved["groups"]))
+        regrouped = len(self._built) != count or now != then
         if not regrouped:
             known = len(self.optimizer.param_groups)
             for names, settings in zip(saved["groups"][known:], saved["settings"][known:], strict=True):
@@ -157,10 +158,12 @@ class Stepper:
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({**saved["other"], "state": state | saved["loose"], "param_groups": groups})
         for index, values in state.items():  # torch has cast them to their parameter's dtype.
-            loaded = self.optimizer.state[self._parameters[names[index]]]
+            loaded = self.optimizer.state[parameter := self._parameters[names[index]]]
             for key, value in values.items():
                 if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
+                elif isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == parameter.shape:
+                    loaded[key] = torch.empty_like(parameter).copy_(value)  # Fused kernels need its memory format.
                 elif isinstance(value, str):  # And has taken text for a list.
                     loaded[key] = value
 
@@ -196,3 +199,14 @@ def _same(one: Any, other: Any) -> bool:
     if hasattr(one, "tolist") and hasattr(other, "tolist"):
         return _same(one.tolist(), other.tolist())
     return bool(one == other or (one != one and other != other))
+
+
+def rebind(optimizer: Optimizer, before: dict[str, torch.nn.Parameter], now: dict[str, torch.nn.Parameter]) -> None:
+    """Point a ready-made optimizer at the parameters that have replaced its own, by name."""
+    names = {parameter: name for name, parameter in before.items()}
+    for group in optimizer.param_groups:
+        current = [now.get(names[each]) if each in names else each for each in group["params"]]
+        if optimizer.state and any(new is not old for new, old in zip(current, group["params"], strict=True)):
+            raise RefusedError("the ready-made optimizer has state for parameters that are now cut up; give a LazyCall")
+        group["params"] = [each for each in current if each is not None]
+        group.pop("param_names", None)

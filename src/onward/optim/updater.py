@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
 from onward.optim.stepper import Stepper
+from onward.shards import local
 
 logger = logging.getLogger(__name__)
 
@@ -21,51 +23,63 @@ class Updater:
         self._max_norm, self._norm_type = config.clip_grad_norm, config.clip_grad_norm_type
         self._parameters = list(model.parameters())
         self._has_skipped = False
+        self._is_mixed = len(_by_mesh(self._parameters)) > 1
+        # The scaler learns of an overflow through this, whose gradient is the whole model's norm.
+        self._probe = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+        self._prober: Any = SimpleNamespace(param_groups=[{"params": [self._probe]}])
         arguments: dict[str, Any] = {"enabled": config.precision == "fp16", **config.grad_scaler_args}
         try:
             self.scaler = torch.amp.GradScaler(device.type, **arguments)
         except (TypeError, AssertionError, ValueError) as error:
             raise ConfigError(f"trainer.grad_scaler_args: {error}; see torch.amp.GradScaler") from None
 
-    def _gradients(self) -> list[Tensor]:
-        found = {
-            id(parameter): gradient
-            for stepper in self.steppers
-            for group in stepper.optimizer.param_groups
-            for parameter in group["params"]
-            if (gradient := parameter.grad) is not None
-        }
-        return list(found.values())
+    def _with_gradients(self) -> list[nn.Parameter]:
+        groups = (group for stepper in self.steppers for group in stepper.optimizer.param_groups)
+        return list({each: None for group in groups for each in group["params"] if each.grad is not None})
 
-    def unscale(self, factor: float | Tensor) -> None:
-        """Make the gradients those of the weighted mean loss."""
-        if isinstance(factor, Tensor) or factor != 1:
-            _multiply(self._gradients(), factor)
-        if self.scaler.is_enabled() and self._gradients():
-            for stepper in self.steppers:
-                self.scaler.unscale_(stepper.optimizer)
+    def unscale(self, factor: float | Tensor | None) -> None:
+        """Make the gradients those of the weighted mean loss. Without a factor, nothing had any weight."""
+        if factor is None:
+            return self.clear_gradients()
+        if self.scaler.is_enabled():
+            factor = factor / self.scaler.scale(torch.ones((), device=self._probe.device))
+        return _multiply(self._with_gradients(), factor)
 
-    def update(self, norm_of: Callable[[Iterable[Tensor], float], Tensor]) -> float | Tensor:
-        """Returns the gradient's norm before clipping."""
-        gradients = self._gradients()
-        if not gradients:
+    def update(self, norm_of: Callable[[list[nn.Parameter], float], Tensor | None]) -> float | Tensor:
+        """Returns the gradient's norm before clipping. It is the same on all ranks, so they skip together."""
+        parameters = self._with_gradients()
+        if (norm := norm_of(parameters, self._norm_type)) is None:
             return 0.0
-        norm = norm_of(gradients, self._norm_type)
         if self._max_norm is not None:
-            _multiply(gradients, (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
+            _multiply(parameters, (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
         for stepper in self.steppers:
             optimizer: Any = stepper.optimizer
             if norm.is_cuda and getattr(optimizer, "_step_supports_amp_scaling", False):
                 optimizer.found_inf = (~norm.isfinite()).float()  # A fused kernel skips without a host sync.
-                optimizer.step()
+                self._step(optimizer)
                 del optimizer.found_inf
             elif math.isfinite(norm):
-                optimizer.step()
+                self._step(optimizer)
             elif not self._has_skipped and not self.scaler.is_enabled():  # The scaler finds its scale that way.
                 self._has_skipped = True
                 logger.warning("a gradient is not finite, so its update is skipped; grad_norm shows whether more are")
-        self.scaler.update()
+        if self.scaler.is_enabled():
+            self._probe.grad = norm.to(self._probe, copy=True)
+            self.scaler.unscale_(self._prober)
+            self.scaler.update()
         return norm
+
+    def _step(self, optimizer: Any) -> None:
+        """An optimizer's kernels take many tensors at once, but only ones that are cut among the same ranks."""
+        groups = optimizer.param_groups
+        if self._is_mixed:
+            optimizer.param_groups = [
+                {**group, "params": part} for group in groups for part in _by_mesh(group["params"])
+            ]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups = groups
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -78,8 +92,14 @@ class Updater:
                     stepper.advance(score)
 
 
-def _multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
-    if isinstance(factor, Tensor) and factor.is_cpu and factor == 1:
-        return
-    if gradients:
-        torch._foreach_mul_(gradients, factor)
+def _by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    parts: dict[Any, list[nn.Parameter]] = {}
+    for each in parameters:
+        parts.setdefault(getattr(each, "device_mesh", None), []).append(each)
+    return list(parts.values())
+
+
+def _multiply(parameters: list[Any], factor: float | Tensor) -> None:
+    known = not isinstance(factor, Tensor) or factor.is_cpu
+    if parameters and not (known and factor == 1):
+        torch._foreach_mul_([local(each.grad) for each in parameters], factor)

@@ -1,10 +1,20 @@
 """The layout of one process. Layouts of many override what differs."""
 
+import contextlib
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from onward.config.sections import Config
+from onward.errors import ConfigError
+from onward.parallel.layers import layers_of, recomputing, wrap_forward
+from onward.parallel.shape import Shape
+from onward.parallel.tensors import norms_of
+from onward.parallel.world import World
+
+_T = TypeVar("_T")
 
 Scalar = float | Tensor  # On a GPU a number stays a tensor, because reading it would wait for the device.
 
@@ -17,57 +27,95 @@ class Outcome(NamedTuple):
     scalars: dict[str, Scalar]
 
 
-class Layout:
-    rank = 0
-    data_parallel_size = 1
+class Work(NamedTuple):
+    """One rank's share of an iteration."""
 
-    def accumulate(self, forward: Callable[[int], Outcome], count: int, scale: Callable[[Tensor], Tensor]) -> Scalar:
+    forward: Callable[[int], Outcome]  # Fetches a micro-batch and runs the step on it.
+    passes: int
+    scale: Callable[[Tensor], Tensor] | None  # Of the loss, for fp16.
+    nominal_weight: float  # Of the global batch, if each sample weighs 1.
+    reseed: Callable[[int, int], None]  # For a micro-batch's index and a stage.
+
+
+class Layout:
+    def __init__(self, config: Config, world: World, shape: Shape, device: torch.device) -> None:
+        self.config, self.world, self.shape, self.device = config, world, shape, device
+        self.rank = world.rank
+        self.stage, self.data_rank, self.tensor_rank = shape.place(world.rank)
+        self.elsewhere: set[str] = set()  # The model's keys that other stages have.
+        self._undo = contextlib.ExitStack()
+
+    def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
+        """Put the model on the device, and make it this rank's part of the whole."""
+        self._wrap_layers(model)
+        self._settle(model, materialize)
+
+    def _wrap_layers(self, model: nn.Module) -> None:
+        if self.config.trainer.activation_checkpointing:
+            if not (layers := layers_of(model)):
+                raise ConfigError(
+                    "trainer.activation_checkpointing needs layers; put them in a ModuleList or Sequential"
+                )
+            for layer in layers:
+                self._undo.callback(wrap_forward(layer, recomputing))
+
+    def _settle(self, module: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
+        materialize(module)
+        module.to(self.device)
+        if self.config.trainer.memory_format == "channels_last" and not self.shape.splits_model:
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def accumulate(self, work: Work) -> Scalar | None:
         """Run forward and backward over an iteration's micro-batches.
 
-        Returns the factor that turns the gradients into those of the weighted mean loss. The sum of
-        the weights is known only at the end, so they are scaled as if each equalled the first.
+        Returns the factor that turns the gradients into those of the weighted mean loss, or None if all
+        weights were 0. Their sum is known only at the end, so they are scaled as if each equalled the first.
         """
         expected: Scalar | None = None
         total: Scalar = 0.0
-        for index in range(count):
-            loss, weight, _ = forward(index)
+        for index in range(work.passes):
+            loss, weight, _ = work.forward(index)
             assert loss is not None
             if isinstance(weight, Tensor):
                 if expected is None:
-                    expected = torch.where(weight > 0, weight, 1.0) * count
+                    expected = torch.where(weight > 0, weight, 1.0) * work.passes
                 loss = torch.where(weight > 0, loss * (weight / expected), 0.0)
             elif weight == 0:
                 continue
             else:
-                expected = weight * count if expected is None else expected
-                loss = loss if count == 1 else loss * (weight / expected)
-            scale(loss).backward()
+                expected = weight * work.passes if expected is None else expected
+                loss = loss if work.passes == 1 else loss * (weight / expected)
+            (loss if work.scale is None else work.scale(loss)).backward()
             total = total + weight
-        return 1.0 if expected is None else expected / total
+        return None if expected is None else expected / total
 
-    def gradient_norm(self, gradients: Iterable[Tensor], norm_type: float) -> Tensor:
-        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        if not dense:
-            return torch.zeros(())
-        # Half precision would overflow long before any gradient does.
-        wide = torch.float32 if all(each.dtype == torch.float16 for each in dense) else None
-        norms = torch._foreach_norm(dense, norm_type, dtype=wide)
-        device = norms[0].device
-        stacked = torch.stack([each.to(device) for each in norms])
-        norm: Tensor = torch.linalg.vector_norm(stacked, norm_type)
-        return norm
+    def run(self, action: Callable[[], _T]) -> _T:
+        """Something that may call the model outside an iteration. All ranks must, alike."""
+        return action()
 
-    def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, float]:
+    def before_validation(self) -> None:
+        pass
+
+    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float) -> Tensor | None:
+        """Over the whole model. None if it has no gradient."""
+        gradients: list[Any] = [each.grad for each in parameters]
+        return torch.linalg.vector_norm(norms_of(gradients, norm_type), norm_type) if gradients else None
+
+    def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
         """Of each scalar, over the micro-batches that have it. This waits for the device."""
-        sums: dict[str, list[float]] = {}
-        for _, weight, scalars in outcomes:
-            if weight := float(weight):
-                for key, value in scalars.items():
-                    pair = sums.setdefault(key, [0.0, 0.0])
-                    pair[0] += float(value) * weight
-                    pair[1] += weight
-        return {key: total / weight for key, (total, weight) in sums.items()}
+        return {key: total / weight for key, (total, weight) in weighted_sums(outcomes).items()}
 
-    def agree(self, *flags: bool) -> tuple[bool, ...]:
-        """Each flag is raised on all ranks if it is on any."""
-        return flags
+    def close(self) -> None:
+        """A ready-made model may be trained again."""
+        self._undo.close()
+
+
+def weighted_sums(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
+    sums: dict[str, list[float]] = {}
+    for _, weight, scalars in outcomes:
+        if weight := float(weight):
+            for key, value in scalars.items():
+                pair = sums.setdefault(key, [0.0, 0.0])
+                pair[0] += float(value) * weight
+                pair[1] += weight
+    return sums

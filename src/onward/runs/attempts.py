@@ -1,5 +1,6 @@
 """The record that each attempt keeps of itself, in `attempts/NNNN/`."""
 
+import contextlib
 import glob
 import os
 import platform
@@ -24,6 +25,7 @@ CLEAN_ENDS = frozenset({"finished", "time_limit", "signal", "requested", "exited
 class Attempt:
     path: Path
     record: dict[str, Any]
+    read_only: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "Attempt":
@@ -60,7 +62,22 @@ class Attempt:
 
     def update(self, **facts: Any) -> None:
         self.record.update(facts)
-        replace_json(self.path / "attempt.json", self.record)
+        if not self.read_only:
+            replace_json(self.path / "attempt.json", self.record)
+
+    def note_failure(self, rank: int, message: str) -> None:
+        """The first rank to fail says so. The others will only find it gone."""
+        with (
+            contextlib.suppress(OSError),
+            (self.path / "failure.txt").open("x", encoding="utf-8", errors="replace") as file,
+        ):
+            file.write(f"rank {rank} failed: {message}")
+
+    def first_failure(self) -> str | None:
+        try:
+            return (self.path / "failure.txt").read_text(encoding="utf-8") or None
+        except OSError:
+            return None
 
     def end(self, reason: EndReason, detail: str | None = None) -> None:
         self.update(end_reason=reason, end_detail=detail)

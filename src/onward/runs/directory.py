@@ -146,6 +146,23 @@ class Claim:
         self._lock.release()
 
 
+class Seat:
+    """What another rank has of rank 0's claim. It writes only its own log and journal."""
+
+    def __init__(self, attempt: Path) -> None:
+        if not attempt.is_dir():
+            raise RefusedError(f"not every rank can see {attempt}; put the run on a file system that all nodes share")
+        self.run = Run(attempt.parents[1])
+        self.earlier = [each for each in self.run.attempts() if each.number < int(attempt.name)]
+        self.attempt = Attempt(attempt, {}, read_only=True)
+
+    def withdraw(self) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+
 def _new_marker(kind: Kind) -> dict[str, object]:
     return {"format": FORMAT, "kind": kind, "id": uuid.uuid4().hex, "created_at": time.time()}
 

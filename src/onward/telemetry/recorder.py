@@ -48,6 +48,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.epoch_offset = time.time_ns() - clock()
+        self.held = False
         self.tracks: list[Track] = []
         self._numbers = itertools.count()
 
@@ -79,8 +80,10 @@ class Recorder:
 class JournalRecorder(Recorder):
     """Appends to a new journal. A disk that fails costs records, never the run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, held: bool = False) -> None:
+        """While it is `held` it makes no file."""
         super().__init__()
+        self.held = held
         self.dropped = 0
         self._path = path
         self._descriptor: int | None = None
@@ -127,6 +130,8 @@ class JournalRecorder(Recorder):
             self._count_dropped(len(_drain(track.spans)) // 3, "the disk is too slow")
 
     def flush(self, *, durable: bool = False) -> None:
+        if self.held:
+            return
         with self._lock:
             records = _drain(self._records)
             count, frames = len(records), [self._encoder.records(records)]

@@ -13,11 +13,13 @@ import onward
 from onward import telemetry
 from onward.checkpoint.tracing import trace, write_traced
 from onward.checkpoint.tree import UnsavableError
-from onward.config.describe import describe
+from onward.config.describe import describe, differences
+from onward.config.sections import Config
 from onward.config.yaml_text import dump_yaml
-from onward.errors import ConfigError, OnwardError, RefusedError, one_line
-from onward.parallel.layout import Layout
-from onward.runs.attempts import EndReason
+from onward.errors import ConfigError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
+from onward.parallel.choice import make_layout
+from onward.parallel.world import World, join
+from onward.runs.attempts import CLEAN_ENDS, EndReason
 from onward.telemetry.names import LIBRARY_IMPORT, Name
 from onward.telemetry.phases import Application, Pause
 from onward.telemetry.recorder import clock
@@ -55,46 +57,63 @@ class Launch:
 
 def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
     config = trainer.config
-    device = choose_device(config.trainer.device)
-    with catching_stop_signals() as signals, attempt_log() as log:
+    with catching_stop_signals() as signals, attempt_log(prints=(world := join()).rank == 0) as log:
+        with world.together():
+            device = choose_device(config.trainer.device, world)
+        _check_same_config(config, world)
         began = clock()
         importlib.import_module("torch._dynamo")  # The first optimizer would, and get the blame for the time.
         exporters = build_exporters(config)
         launch = replace(launch, imports=(*launch.imports, (began, clock())))
         with (
-            contextlib.closing(Site(config)) as site,
-            contextlib.closing(_Life(trainer, launch, site, log, exporters)) as life,
+            contextlib.closing(Site(config, world)) as site,
+            contextlib.closing(_Life(trainer, launch, world, site, log, exporters)) as life,
         ):
             try:
-                with configured_torch(device, config.trainer.deterministic):
+                with configured_torch(device, config.trainer):
                     return life.live(device, signals)
             except BaseException as error:
                 life.fail(error)
                 raise
 
 
+def _check_same_config(config: Config, world: World) -> None:
+    first, *others = world.gather(describe(config._tree()))
+    for rank, other in enumerate(others, 1):
+        for key, change in differences(first, other).items():
+            raise ConfigError(f"ranks 0 and {rank} have different configs: {key}: {change}; give all the same")
+
+
 class _Life:
-    def __init__(self, trainer: "Trainer", launch: Launch, site: Site, log: AttemptLog, exporters: list[Any]) -> None:
+    def __init__(
+        self, trainer: "Trainer", launch: Launch, world: World, site: Site, log: AttemptLog, exporters: list[Any]
+    ) -> None:
         self._trainer, self._launch, self._site, self._log = trainer, launch, site, log
         self._attempt, self._previous = site.claim.attempt, last_trained(site.claim)
+        self._world = world
         self._job: Job | None = None
         self._saver: Saver | None = None
         self._leaves_trace = True
         self._mirror_error: OnwardError | None = None
         self._ending: tuple[EndReason, str | None] = "error", None
         self._outer_session = active.session
-        self._session = open_session(trainer.config, site.claim, exporters, rank=0)
+        self._session = open_session(trainer.config, site.claim, exporters, world.rank)
         self._application = Application()._begin_at(launch.started)
         for began, ended in launch.imports:
             self._session.local.track.spans.extend((LIBRARY_IMPORT, began, ended))
 
     def live(self, device: torch.device, signals: StopSignals) -> tuple[Job, EndReason]:
-        config, site, layout = self._trainer.config, self._site, Layout()
+        config, site, world = self._trainer.config, self._site, self._world
         config_text = dump_yaml(describe(config._tree()))
-        (self._attempt.path / CONFIG_FILE).write_text(config_text, encoding="utf-8", errors="backslashreplace")
-        checkpoint = find_checkpoint(site.claim, site.store, must=config.job.resume == "must")
-        stopper = Stopper(config.trainer.max_time_per_run, self._launch.started, self._launch.exit_sec, signals, layout)
-        job = self._job = Job(self._trainer, site.claim.run.path, device, layout, stopper)
+        if world.rank == 0:
+            (self._attempt.path / CONFIG_FILE).write_text(config_text, encoding="utf-8", errors="backslashreplace")
+        with telemetry.timed_span(Name.DIST_INIT) if world.size > 1 else contextlib.nullcontext():
+            layout = make_layout(config, world, device)
+        checkpoint = world.lead(lambda: find_checkpoint(site.claim, site.store, must=config.job.resume == "must"))
+        stopper = Stopper(config.trainer.max_time_per_run, self._launch.started, self._launch.exit_sec, signals, world)
+        job = self._job = Job(
+            self._trainer, site.claim.run.path, layout, stopper, self._previous.record if self._previous else {}
+        )
         if checkpoint is not None:
             resume(job, checkpoint, self._previous, config_text)
         elif config.checkpoint.load_path:
@@ -105,7 +124,7 @@ class _Life:
             self._leaves_trace = False
             self._log.open(None)
             logger.info("%s is already finished, at iteration %d", _shown(job.ctx.run_dir), job.ctx.iteration)
-            site.store.tidy(job.ctx.iteration)
+            site.tidy(job.ctx.iteration)
             self._export(job)
             site.open_mirror()
             self._ending = "finished", None
@@ -114,7 +133,7 @@ class _Life:
         if config.checkpoint.jit.on:
             trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
         self._announce(job, resumed=checkpoint is not None)
-        site.store.tidy(job.ctx.iteration)
+        site.tidy(job.ctx.iteration)
         if mirror := site.open_mirror():
             mirror.start()
         self._saver = Saver(job, site.store, self._attempt, mirror, changed=checkpoint is None)
@@ -126,17 +145,23 @@ class _Life:
         except UnsavableError as error:
             raise ConfigError(str(error)) from None
         known = self._previous.record if self._previous else {}
+        size *= self._world.size if job.layout.shape.splits_model else 1
         size *= 1 if job.ctx.iteration else 3  # The optimizer's state is yet to come.
         job.stopper.save_sec = known.get("save_sec") or _SAVE_OVERHEAD_SEC + size / _SAVE_BYTES_PER_SEC
         job.stopper.iteration_sec = known.get("iteration_sec")
 
     def _announce(self, job: Job, resumed: bool) -> None:
         ctx = job.ctx
-        self._attempt.record_code(self._launch.code_dir, secret_file=ctx.config.job.object_store.credentials)
+        if ctx.rank == 0:
+            self._attempt.record_code(self._launch.code_dir, secret_file=ctx.config.job.object_store.credentials)
         self._attempt.update(
             start_iteration=ctx.iteration,
             max_iter=ctx.max_iter,
             global_batch_size=job.sizes.global_batch,
+            micro_batches=job.sizes.micro_batches,
+            batch_size=job.feed.batch_size,
+            grad_accum_iter=ctx.config.trainer.grad_accum_iter,
+            layout=str(job.layout.shape),
             device=str(ctx.device),
             threads=torch.get_num_threads(),
             torch=torch.__version__,
@@ -145,11 +170,16 @@ class _Life:
         )
         how = f"resuming at iteration {ctx.iteration}" if resumed else "starting"
         logger.info("%s: attempt %d, %s", _shown(ctx.run_dir), self._attempt.number, how)
+        if self._world.size > 1:
+            each = job.sizes.micro_batches // job.layout.shape.data
+            batch = f" for a global batch of {job.sizes.global_batch}" if job.sizes.global_batch else ""
+            logger.info("%s, each taking %d micro-batch%s%s", job.layout.shape, each, "es" * (each > 1), batch)
         logger.info("%s", exactness(ctx.device, ctx.config.trainer.deterministic))
         if caveat := job.feed.caveat():
             logger.warning("%s", caveat)
         self._log.open(self._attempt.log_path(ctx.rank))
-        self._session.settings.values["global_batch_size"] = job.sizes.global_batch
+        self._session.settings.values.update(global_batch_size=job.sizes.global_batch, world_size=self._world.size)
+        self._session.recorder.held = False
         self._session.dispatcher.start()
 
     def _train(self, job: Job, saver: Saver) -> EndReason:
@@ -181,7 +211,11 @@ class _Life:
 
     def _export(self, job: Job) -> None:
         config = job.ctx.config.checkpoint.jit
-        if config.on and not (path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.jit.pt").exists():
+        if (
+            config.on
+            and job.ctx.rank == 0
+            and not (path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.jit.pt").exists()
+        ):
             with job.averaged():
                 write_traced(job.model, config, path)
             logger.info("wrote the traced model %s", _shown(path))
@@ -201,13 +235,20 @@ class _Life:
         if (isinstance(error, RefusedError) and not trained) or not self._leaves_trace:
             self._leaves_trace, self._ending = False, ("interrupted", None)
             return
-        self._log.open(self._attempt.log_path(0))
+        self._log.open(self._attempt.log_path(self._world.rank))
         logger.error("the attempt failed", exc_info=error, extra={"log_only": True})
-        self._ending = "interrupted" if interrupted else "error", one_line(error)
+        echo = self._world.size > 1 and peer_is_gone(error)
+        if self._world.size > 1 and not echo and not interrupted:
+            self._attempt.note_failure(self._world.rank, one_line(error))
+        detail = self._attempt.first_failure() or ("another rank has died" if echo else one_line(error))
+        self._ending = "interrupted" if interrupted else "error", detail
+        self._session.recorder.held = False
         self._application._fail(error)
         self._session.dispatcher.start()
         with contextlib.suppress(OSError):
             self._attempt.end(*self._ending)
+        if echo:
+            raise PeerError(f"{detail}; the same command goes on from the last checkpoint") from None
         if isinstance(error, RefusedError):  # It is too late to say that nothing has changed.
             raise OnwardError(str(error)) from error
 
@@ -219,8 +260,13 @@ class _Life:
                 self._site.claim.withdraw()
             if self._job is not None:
                 self._job.close()
+        orderly = self._ending[0] in CLEAN_ENDS
+        if orderly:
+            self._world.agree(True)  # The journals and the record of the end are complete only now.
         if self._ending[0] != "interrupted":
-            self._finish_mirror()  # The journal and the record of the end are complete only now.
+            self._finish_mirror()
+        if orderly:
+            self._mirror_error = self._world.tell(self._mirror_error)
         # Nobody runs a finished run again unless it fails, and its machine may be thrown away.
         if self._mirror_error is not None and self._ending[0] == "finished":
             raise self._mirror_error

@@ -1,6 +1,7 @@
 """The user's hooks into the loop."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -60,10 +61,14 @@ _HOOKS = (
     "on_run_finished",
     "on_attempt_end",
 )
+_IN_ITERATION = _HOOKS[1:5]
+_WITH_WHOLE_MODEL = frozenset({"on_validation_start", "on_validation_end", "on_run_finished", "on_attempt_end"})
 
 
 class Hooks:
-    def __init__(self, callbacks: dict[str, Any], ctx: Context) -> None:
+    def __init__(self, callbacks: dict[str, Any], ctx: Context, run: Callable[[Callable[[], None]], None]) -> None:
+        """`run` calls something that may use the model."""
+        self._run = run
         for name, callback in callbacks.items():
             _check(f"trainer.callbacks.{name}", callback)
         self._ctx = ctx
@@ -77,7 +82,11 @@ class Hooks:
             ctx = self._ctx
             plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
             for listener in listeners:
-                listener(ctx)
+                listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
+
+    @property
+    def watch_iterations(self) -> bool:
+        return any(self._listeners[hook] for hook in _IN_ITERATION)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._stateful.items()}

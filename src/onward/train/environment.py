@@ -6,27 +6,39 @@ from collections.abc import Iterator
 
 import torch
 
+from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
+from onward.parallel.world import World
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, world: World) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+    if world.size > 1 and (":" in name or world.local_rank >= count > 0):
+        raise ConfigError(
+            f"each rank needs a GPU of its own, and torch sees {count}; set trainer.device=auto and --nproc {count}"
+        )
+    index = int(
+        name.partition(":")[2] or (world.local_rank if world.size > 1 or not count else torch.cuda.current_device())
+    )
     if index >= count:
         raise ConfigError(f"trainer.device={name}, but torch sees {count} CUDA devices; set trainer.device=auto")
     return torch.device("cuda", index)
 
 
 @contextlib.contextmanager
-def configured_torch(device: torch.device, deterministic: bool) -> Iterator[None]:
+def configured_torch(device: torch.device, config: TrainerConfig) -> Iterator[None]:
     """Everything is put back afterwards."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if deterministic:
+        for name, value in config.cudnn.to_dict().items():
+            if value is not None:
+                stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+                setattr(torch.backends.cudnn, name, value)
+        if config.deterministic:
             stack.callback(
                 torch.use_deterministic_algorithms,
                 torch.are_deterministic_algorithms_enabled(),

@@ -6,7 +6,7 @@ from onward.config.describe import describe
 from onward.config.lazy import check_calls
 from onward.config.nodes import is_lazy, is_mapping, is_sequence
 from onward.config.sections import Config
-from onward.runs.directory import Claim
+from onward.runs.directory import Claim, Seat
 from onward.telemetry.dispatch import Dispatcher
 from onward.telemetry.exporters.base import RunInfo
 from onward.telemetry.exporters.choice import exporter_named, make_exporters
@@ -52,12 +52,14 @@ def build_exporters(config: Config) -> list[Any]:
     return make_exporters([build_part(node, path) for path, node in _exporter_nodes(config).items()])
 
 
-def open_session(config: Config, claim: Claim, exporters: list[Any], rank: int) -> Session:
+def open_session(config: Config, claim: Claim | Seat, exporters: list[Any], rank: int) -> Session:
     """Its exporters wait to be started, so that a launch that is refused leaves nothing in a tracker."""
     shown = {key: value for key, value in describe(config._tree()).items() if key != "telemetry"}
     shown["telemetry"] = describe({name: getattr(config.telemetry, name) for name in _PASSED_ON})
     run = RunInfo(claim.run.id, claim.run.path.name, claim.run.path, claim.attempt.number, rank, shown)
-    session = Session(_settings(config), JournalRecorder(claim.attempt.journal_path(rank)), Dispatcher(exporters, run))
+    session = Session(
+        _settings(config), JournalRecorder(claim.attempt.journal_path(rank), held=rank > 0), Dispatcher(exporters, run)
+    )
     session.of_trainer = True
     session.activate()
     return session

@@ -31,6 +31,8 @@ class Logbook:
         self._measured: dict[str, float] = {}  # At the current iteration.
         self._unwritten: dict[str, float] = {}
         self._outcomes: list[Outcome] = []
+        self._own: list[Outcome] = []  # On one of many ranks, until they are reduced.
+        self._unreduced = False
         self._unread: dict[str, Scalar] = {}
         self._previous: tuple[list[Outcome], dict[str, Scalar]] = [], {}
 
@@ -38,7 +40,7 @@ class Logbook:
         self._latest, self._measured = latest, measured
 
     def begin_iteration(self) -> None:
-        self._previous = self._outcomes, self._unread
+        self._previous, self._own, self._unreduced = (self._outcomes, self._unread), [], True
         self._outcomes, self._unread, self._measured, self._unwritten = [], {}, {}, {}
 
     def add(self, values: Mapping[str, Any]) -> None:
@@ -54,10 +56,17 @@ class Logbook:
         self._unread.update(values)
 
     def note_outcome(self, outcome: Outcome) -> None:
-        self._outcomes.append(outcome._replace(loss=None))
+        (self._outcomes if self._layout.world.size == 1 else self._own).append(outcome._replace(loss=None))
+
+    def reduce(self) -> None:
+        """Make the step's values the means over all ranks. A collective, so reading values never has to be one."""
+        if self._unreduced and self._layout.world.size > 1:
+            self._unread = self._layout.weighted_means(self._own) | self._unread
+        self._unreduced, self._own = False, []
 
     def _numbers(self, outcomes: list[Outcome], others: dict[str, Scalar]) -> dict[str, float]:
-        return self._layout.weighted_means(outcomes) | {key: float(value) for key, value in others.items()}
+        means = self._layout.weighted_means(outcomes) if outcomes else {}
+        return means | {key: float(value) for key, value in others.items()}
 
     def _read(self) -> None:
         values = self._numbers(self._outcomes, self._unread)

@@ -12,8 +12,9 @@ _logger = logging.getLogger("onward")
 class AttemptLog(logging.Handler):
     """Holds everything back until `open`, so that a refused launch prints only its one line."""
 
-    def __init__(self) -> None:
+    def __init__(self, prints: bool) -> None:
         super().__init__()
+        self._prints = prints
         self._held: list[logging.LogRecord] = []
         self._path: Path | None = None
         self._open = False
@@ -33,7 +34,7 @@ class AttemptLog(logging.Handler):
         if self._path is not None:
             with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
                 print(self.format(record), file=file)
-        if not getattr(record, "log_only", False) and not _printed_elsewhere():
+        if self._prints and not getattr(record, "log_only", False) and not _printed_elsewhere():
             label = "warning: " if record.levelno >= logging.WARNING else ""
             with contextlib.suppress(OSError, ValueError):
                 print(label + record.getMessage(), file=sys.stderr, flush=True)
@@ -46,8 +47,8 @@ def _printed_elsewhere() -> bool:
 
 
 @contextlib.contextmanager
-def attempt_log() -> Iterator[AttemptLog]:
-    log, level = AttemptLog(), _logger.level
+def attempt_log(prints: bool) -> Iterator[AttemptLog]:
+    log, level = AttemptLog(prints), _logger.level
     _logger.addHandler(log)
     _logger.setLevel(level or logging.INFO)
     try:

@@ -6,7 +6,7 @@ import time
 
 from onward.config.units import Period
 from onward.data.feed import Batches
-from onward.parallel.layout import Outcome, Scalar
+from onward.parallel.layout import Outcome, Scalar, Work
 from onward.telemetry.names import Name
 from onward.telemetry.phases import Iteration
 from onward.telemetry.session import active
@@ -19,16 +19,19 @@ from onward.train.saving import Saver
 from onward.train.validation import validate
 
 _DATA_LOADING = Name.DATA_LOADING.value
+_FORWARD = Name.MODEL_FORWARD.value
 
 
 class Loop:
     def __init__(self, job: Job, saver: Saver) -> None:
         self._job, self._saver, self._config = job, saver, job.ctx.config.trainer
-        self._display = Display(job.ctx.iteration, job.ctx.max_iter)
+        self._display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
         every = self._config.validation_iter
         self._validate_every = None if every is None else Period.parse(every)
         self._samples = 0  # Of the iteration that is running.
-        self._flops = FlopCounter() if job.ctx.config.telemetry.flops_per_sample is None else None
+        self._count = job.sizes.micro_batches // job.layout.shape.data  # This rank's in an iteration.
+        counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
+        self._flops = FlopCounter() if counts else None
 
     def run(self) -> None:
         job, saver = self._job, self._saver
@@ -37,12 +40,17 @@ class Loop:
             job.hooks.fire("on_attempt_start")
             # What a stop had cut off counts as this attempt's progress; the validation before training does not.
             job.stopper.progressed = self._validate_if_owed() and job.ctx.iteration > 0
-            saver.save_if_due()
-            while not job.finished and not job.stopper.before_iteration():
+            while self._goes_on():
                 self._iterate(batches)
                 self._validate_if_owed()
-                saver.save_if_due()
             saver.save_and_wait()
+
+    def _goes_on(self) -> bool:
+        """Saves if that is due. Ranks agree on both in one collective."""
+        job, saver, agree = self._job, self._saver, self._job.layout.world.agree
+        wishes = agree(*saver.wishes(), *job.stopper.wishes())
+        stop = agree(*job.stopper.wishes()) if saver.grant(*wishes[:3]) else wishes[3:]  # A save takes time.
+        return not job.finished and not job.stopper.grant(*stop)
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
@@ -52,6 +60,8 @@ class Loop:
             job.hooks.fire("on_iteration_start")
             updater.unscale(self._accumulate(batches))
             span._samples = self._samples
+            if job.hooks.watch_iterations:  # They may read this iteration's values, on any one rank.
+                book.reduce()
             job.hooks.fire("on_before_update")
             book.note(self._rates())
             if job.ema is not None:
@@ -72,24 +82,38 @@ class Loop:
         job.stopper.note_iteration(time.perf_counter() - began)
         self._saver.note_iteration(epoch_before)
 
-    def _accumulate(self, batches: Batches) -> Scalar:
-        job, self._samples = self._job, 0
+    def _accumulate(self, batches: Batches) -> Scalar | None:
+        job, scaler, self._samples = self._job, self._job.updater.scaler, 0
+        work = Work(
+            forward=functools.partial(self._forward, batches),
+            passes=self._count,
+            scale=scaler.scale if scaler.is_enabled() else None,
+            nominal_weight=job.sizes.global_batch or job.sizes.micro_batches,
+            reseed=lambda index, stage: job.step.reseed(self._number(index), stage),
+        )
         try:
-            forward = functools.partial(self._forward, batches)
-            return job.layout.accumulate(forward, job.sizes.micro_batches, job.updater.scaler.scale)
+            factor = job.layout.accumulate(work)
         finally:
             if self._flops is not None and (flops := self._flops.stop()):
                 active.session.settings.values["flops_per_sample"] = flops
                 active.session.meter.read_facts()
+        job.feed.settle()
+        return factor
+
+    def _number(self, index: int) -> int:
+        """Of one of this rank's micro-batches, in the whole run."""
+        job = self._job
+        return job.ctx.iteration * job.sizes.micro_batches + index * job.layout.shape.data + job.layout.data_rank
 
     def _forward(self, batches: Batches, index: int) -> Outcome:
         job = self._job
         with timed_span(_DATA_LOADING):
             batch = next(batches)
-        self._samples += batch.samples
-        if self._flops is not None and index == job.sizes.micro_batches - 1:
+        self._samples += batch.samples * job.layout.shape.data
+        if self._flops is not None and index == self._count - 1:
             self._flops.start(batch.samples)
-        outcome = job.step.train(batch, job.ctx.iteration * job.sizes.micro_batches + index)
+        with timed_span(_FORWARD):
+            outcome = job.step.train(batch, self._number(index))
         job.logbook.note_outcome(outcome)
         return outcome
 
@@ -107,7 +131,10 @@ class Loop:
     def _log_if_due(self) -> None:
         job, iteration = self._job, self._job.ctx.iteration
         row: dict[str, float] = {}
-        if iteration % self._config.logging_iter == 0 or job.logbook.due or job.validations.owed or job.finished:
+        scheduled = iteration % self._config.logging_iter == 0 or job.validations.owed or job.finished
+        if scheduled:
+            job.logbook.reduce()
+        if scheduled or job.logbook.due:
             row = job.logbook.write()
         self._display.iteration(iteration, row)
 

@@ -23,12 +23,12 @@ def format_values(values: dict[str, float]) -> str:
 
 
 class Display:
-    def __init__(self, iteration: int, max_iter: int | None) -> None:
+    def __init__(self, iteration: int, max_iter: int | None, *, draws: bool) -> None:
         self._max_iter = max_iter
         self._began: tuple[int, float] | None = None  # After the first iteration, which is slow.
         self._drawn = self._printed = float("-inf")
         self._shown: dict[str, float] = {}
-        self._bar = _make_bar() if sys.stderr is not None and sys.stderr.isatty() else None
+        self._bar = _make_bar() if draws and sys.stderr is not None and sys.stderr.isatty() else None
         if self._bar is not None:
             self._task = self._bar.add_task("", total=max_iter, completed=iteration, pace="")
 

@@ -1,6 +1,7 @@
 """Putting saved state into a job: all of it, or what the config's options leave of it."""
 
 import fnmatch
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -89,6 +90,8 @@ def _check_data(job: Job, progress: dict[str, Any], choice: Choice) -> None:
                 f"the {what} was {then} and is now {now}, which breaks the data order of {choice.source}; change it "
                 f"back, start the data anew with 'checkpoint.keys_not_to_resume=[data]', or {choice.way_out}"
             )
+    if progress["layout"] != str(job.layout.shape):
+        logger.info("this was saved by %s, so sums come in another order from here on", progress["layout"])
     if progress["micro_batches"] != job.sizes.micro_batches:
         logger.warning("the global batch is cut up differently now: the samples stay, their randomness changes")
 
@@ -108,7 +111,8 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
     if "model" not in choice.parts:
         return fit
     for pattern in choice.patterns:
-        if not fit.leave_out(lambda key, pattern=pattern: _matches(key, pattern)):  # type: ignore[misc]
+        matches = functools.partial(_matches, pattern=pattern)
+        if not fit.leave_out(matches) and not any(map(matches, job.layout.elsewhere)):
             raise RefusedError(f"checkpoint.keys_not_to_resume: model.{pattern} names no weight; correct it")
     if (fit.missing or fit.unexpected) and config.strict_resume:
         found = f"{fit.missing[0]} is new" if fit.missing else f"{fit.unexpected[0]} is gone"
@@ -118,6 +122,8 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
     if not fit.loadable:
         raise RefusedError(f"no weight of {choice.source} fits the model; check its key names, or {choice.way_out}")
     load_weights(job.model, fit.loadable)
+    if "trainer" in choice.parts and state["progress"]["layout"] == str(job.layout.shape):
+        load_weights(job.model, {key: each for key, each in state["buffers"].items() if key in fit.loadable})
     for what, keys in (
         ("as asked", fit.unwanted),
         ("not in it", fit.missing),
@@ -159,6 +165,7 @@ def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choic
         count = steps[stepper.interval or "iteration"] if "scheduler" in choice.parts else None
         if own is not None and with_state and not misfit:
             state = {name: each for name, each in own["state"].items() if name not in fit.left_out}
-            stepper.load_state_dict({**own, "state": state}, count)
+            groups = [[name for name in group if name not in job.layout.elsewhere] for group in own["groups"]]
+            stepper.load_state_dict({**own, "state": state, "groups": groups}, count)
         elif count is not None:
             stepper.load_schedule(own, count)

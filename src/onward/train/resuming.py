@@ -16,7 +16,7 @@ from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.bucket import Bucket
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Claim
+from onward.runs.directory import Claim, Seat
 from onward.train.job import Job
 from onward.train.restoring import Choice, restore
 
@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
 )
 
 
-def find_checkpoint(claim: Claim, store: Store, must: bool) -> Checkpoint | None:
+def find_checkpoint(claim: Claim | Seat, store: Store, must: bool) -> Checkpoint | None:
     """The newest good one. None only for a run that has never saved."""
     if not store.is_empty:
         with telemetry.checkpoint_load():
@@ -47,7 +47,7 @@ def find_checkpoint(claim: Claim, store: Store, must: bool) -> Checkpoint | None
     return None
 
 
-def last_trained(claim: Claim) -> Attempt | None:
+def last_trained(claim: Claim | Seat) -> Attempt | None:
     """The newest earlier attempt that got as far as its loop."""
     return next((each for each in reversed(claim.earlier) if "start_iteration" in each.record), None)
 
@@ -56,8 +56,8 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
     """For a run that has no checkpoint of its own."""
     ctx, config = job.ctx, job.ctx.config.checkpoint
     assert config.load_path is not None
-    with telemetry.checkpoint_load():
-        state = read_source(config.load_path, ctx.device, job.checkpointer, connect)
+    with telemetry.checkpoint_load(), job.layout.world.together():
+        state = read_source(config.load_path, ctx.device, job.checkpointer, job.reader(), connect)
         restore(job, state, {}, Choice.for_warm_start(config, state))
     job.origin = ctx.iteration
     if job.finished:
@@ -68,8 +68,8 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
 
 
 def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
-    with telemetry.checkpoint_load():
-        state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.layout.rank)
+    with telemetry.checkpoint_load(), job.layout.world.together():
+        state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
         restore(job, state, checkpoint.metrics, Choice.for_resume(job.ctx.config.checkpoint, state))
     if job.finished and job.validations.last_iteration != job.ctx.iteration:
         job.validations.owed = True

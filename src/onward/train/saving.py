@@ -1,6 +1,7 @@
 """When to save, and doing it: in the background, one save at a time."""
 
 import contextlib
+import functools
 import logging
 import math
 import threading
@@ -9,12 +10,13 @@ import time
 from onward import telemetry
 from onward.checkpoint.custom import write_with
 from onward.checkpoint.format import Snapshot
+from onward.checkpoint.joining import follow, lead
 from onward.checkpoint.mirror import Mirror
 from onward.checkpoint.staging import Stager
 from onward.checkpoint.store import Store
 from onward.checkpoint.tree import UnsavableError
 from onward.config.units import Period, parse_duration
-from onward.errors import OnwardError
+from onward.errors import OnwardError, peer_is_gone
 from onward.randomness import own_randomness
 from onward.runs.attempts import Attempt
 from onward.runs.checkpoints import Checkpoint
@@ -24,6 +26,8 @@ from onward.telemetry.session import active
 from onward.train.job import Job
 
 logger = logging.getLogger(__name__)
+
+_PEERS_SEC = 5.0  # After an error, the other ranks may never do their part of a save.
 
 
 class _Write(threading.Thread):
@@ -38,7 +42,7 @@ class _Write(threading.Thread):
 
     def run(self) -> None:
         try:
-            self._saver.commit(self.planned, self.snapshot)
+            self.planned = self._saver.commit(self.planned, self.snapshot)
         except BaseException as error:
             self.error = error
         self.total_sec = time.perf_counter() - self._began
@@ -57,6 +61,7 @@ class Saver:
         self._last_save = time.perf_counter()
         self._wanted = self._permanent = False
         self._stager, self._session = Stager(), active.session
+        self._ranks = job.layout.world.background
         self._write: _Write | None = None  # In flight.
 
     def note_iteration(self, epoch_before: int) -> None:
@@ -71,19 +76,31 @@ class Saver:
         self.changed = True
         measured, monitor = self._job.logbook.measured(), self._config.monitor
         if monitor in measured:
-            self._wanted |= self._job.ctx.iteration > 0 and self._store.would_rank(measured[monitor])
+            self._wanted |= (
+                self._job.ctx.iteration > 0 and self._ranks.rank == 0 and self._store.would_rank(measured[monitor])
+            )
         elif self._warn_of_monitor and self._job.ctx.iteration > 0:
             self._warn_of_monitor = False
             logger.warning("checkpoint.monitor=%s is not among the run's values: %s", monitor, ", ".join(measured))
 
-    def save_if_due(self) -> None:
-        job = self._job
-        if self._write is not None and not self._write.is_alive():
+    def wishes(self) -> tuple[bool, ...]:
+        """This rank's say in whether to save now."""
+        writing = self._write is not None and self._write.is_alive()
+        return (
+            self._wanted or self._job.ctx._save_requested,
+            time.perf_counter() - self._last_save >= self._interval_sec,
+            writing,
+        )
+
+    def grant(self, wanted: bool, overdue: bool, writing: bool) -> bool:
+        """Act on all ranks' wishes. Returns whether anything was done."""
+        done = self._write is not None and not writing
+        if done:
             self._conclude()
         # The clock can wait for a save in flight; a period or a request names its iteration.
-        overdue = self._write is None and time.perf_counter() - self._last_save >= self._interval_sec
-        if any(job.layout.agree(self._wanted, job.ctx._save_requested, overdue)):
-            self._save(in_background=self._config.async_save and not job.finished)
+        if due := wanted or (overdue and not writing):
+            self._save(in_background=self._config.async_save and not self._job.finished)
+        return done or due
 
     def save_and_wait(self) -> None:
         self._save(in_background=False)
@@ -95,6 +112,7 @@ class Saver:
         if not self.changed:
             return
         self._wait()
+        job.logbook.reduce()
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
         with telemetry.checkpoint_save(iteration):
@@ -114,17 +132,24 @@ class Saver:
         if not in_background:
             self._conclude()
 
-    def commit(self, planned: Checkpoint, snapshot: Snapshot) -> None:
+    def commit(self, planned: Checkpoint, snapshot: Snapshot) -> Checkpoint:
         """All that a background save does in its thread."""
         custom = self._job.checkpointer
         self._session.recorder.flush(durable=True)  # A checkpoint never gets ahead of the history that led to it.
-        with own_randomness() if custom else contextlib.nullcontext():
-            checkpoint = self._store.commit(planned, lambda folder: write_with(custom, snapshot, folder))
+        commit = functools.partial(self._store.commit, planned)
+        checkpoint: Checkpoint
+        if self._ranks.size > 1:
+            checkpoint = follow(self._ranks, snapshot) if self._ranks.rank else lead(self._ranks, snapshot, commit)
+        else:
+            with own_randomness() if custom else contextlib.nullcontext():
+                checkpoint = commit(lambda folder: write_with(custom, snapshot, folder))
         telemetry.on_save_checkpoint_success(checkpoint.iteration, size_bytes=checkpoint.size_bytes)
-        if "has_saved" not in self._attempt.record:
-            with contextlib.suppress(OSError):
-                self._attempt.update(has_saved=True)
-        self._store.prune()
+        if self._ranks.rank == 0:
+            if "has_saved" not in self._attempt.record:
+                with contextlib.suppress(OSError):
+                    self._attempt.update(has_saved=True)
+            self._store.prune()
+        return checkpoint
 
     def _wait(self) -> None:
         if self._write is not None:
@@ -141,7 +166,7 @@ class Saver:
         waited = f", for which training waited {write.blocked_sec * 1e3:.0f} ms" if write.ident else ""
         logger.info(
             "saved iteration %d (%.3g MB) in %.2f s%s",
-            *(write.planned.iteration, write.snapshot.size_bytes / 1e6, write.total_sec, waited),
+            *(write.planned.iteration, write.planned.size_bytes / 1e6, write.total_sec, waited),
             extra={"log_only": not self._config.verbose},
         )
         job.ctx.last_checkpoint = write.planned.path
@@ -154,6 +179,6 @@ class Saver:
         if (write := self._write) is not None and write.ident is not None:
             if at_once:
                 write.snapshot.cancelled.set()
-            write.join()
-            if write.error is not None and not at_once:
+            write.join(None if self._ranks.size == 1 else _PEERS_SEC)
+            if write.error is not None and not at_once and not peer_is_gone(write.error):
                 logger.warning("%s", write.error)

@@ -30,6 +30,7 @@ class StopSignals:
     def install(self) -> None:
         for number in _NUMBERS:
             signal.signal(number, self)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_NUMBERS, signal.SIGHUP))  # The launcher has held them back.
 
 
 @contextlib.contextmanager

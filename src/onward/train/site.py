@@ -9,29 +9,45 @@ from onward.checkpoint.store import Store
 from onward.config.sections import Config, run_path, run_url
 from onward.config.units import parse_duration
 from onward.errors import RefusedError
+from onward.parallel.world import World
 from onward.runs.bucket import Bucket, BucketError
 from onward.runs.checkpoints import list_checkpoints
-from onward.runs.directory import Claim, claim_next_version
+from onward.runs.directory import Claim, Seat, claim_next_version
 from onward.runs.remote import RemoteRun
 
 logger = logging.getLogger(__name__)
 
 
 class Site:
-    """Making one claims the run, and first brings from the bucket what the directory lacks."""
+    """Making one claims the run, and first brings from the bucket what the directory lacks. Rank 0 does that."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    claim: Claim | Seat
+
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self._leads = config, world.rank == 0
         self._bucket: Bucket | None = None
         self._listed: RemoteRun | None = None
         self.url = run_url(config.job)
         try:
-            self.claim = self._claim(run_path(config.job).absolute())  # The user's code may change the directory.
+            attempt = world.lead(self._lead)
+            with world.together():
+                self.claim = self.claim if self._leads else Seat(attempt)
         except BaseException:
             self._disconnect()
+            if hasattr(self, "claim"):
+                self.claim.withdraw()
+                self.claim.release()
             raise
         self.store = Store(self.claim.run.checkpoints_path, config.checkpoint, self._listed)
         self.mirror: Mirror | None = None
+
+    def _lead(self) -> Path:
+        self.claim = self._claim(run_path(self._config.job).absolute())  # The user's code may change the directory.
+        return self.claim.attempt.path
+
+    def tidy(self, iteration: int) -> None:
+        if self._leads:
+            self.store.tidy(iteration)
 
     def connect(self) -> Bucket:
         if self._bucket is None:
@@ -65,7 +81,7 @@ class Site:
             self._listed = remote
 
     def open_mirror(self) -> Mirror | None:
-        if self.url is not None:
+        if self.url is not None and self._leads:
             remote = self._listed or RemoteRun(self.connect(), self.url)
             self.mirror = Mirror(remote, self.store, self.claim.attempt, self._config.checkpoint)
         return self.mirror

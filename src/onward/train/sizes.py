@@ -1,25 +1,43 @@
 """How a global batch is cut up, and how many iterations the run has."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from onward.config.sections import TrainerConfig
 from onward.data.feed import Feed
 from onward.errors import ConfigError
+from onward.parallel.shape import divisors
 
 
 @dataclass(frozen=True)
 class Sizes:
-    micro_batches: int  # In an iteration.
+    micro_batches: int  # In an iteration, on all ranks together.
     global_batch: int | None  # None where the loader has no batch size.
     max_iter: int | None
     max_epochs: int | None  # Only where it could not be turned into iterations.
 
     @classmethod
-    def of(cls, config: TrainerConfig, feed: Feed) -> "Sizes":
-        count = _micro_batches(config, feed.batch_size)
+    def of(cls, config: TrainerConfig, feed: Feed, ranks: int, recorded: Mapping[str, Any]) -> "Sizes":
+        """`ranks` is the data-parallel size, and `recorded` the record of the run's last attempt, if it has one."""
+        count = _micro_batches(config, feed.batch_size, ranks, recorded)
         global_batch = feed.batch_size and feed.batch_size * count
+        if count % ranks:
+            whole = (
+                f"global batch of {global_batch} is {count} micro-batches"
+                if global_batch
+                else f"iteration has {count} micro-batches"
+            )
+            size = feed.batch_size or 1
+            other = (
+                f"a smaller batch_size, or for a new run trainer.global_batch_size={-(-count // ranks) * ranks * size}"
+            )
+            raise ConfigError(
+                f"the {whole}, which {ranks} data-parallel ranks cannot share; use {divisors(count)} of them"
+                + (f", {other}" if global_batch else "")
+            )
         if config.max_epochs is None:
             return cls(count, global_batch, config.max_iter, None)
         epochs = Fraction(str(config.max_epochs))  # In floats, 0.07 x 100 is more than 7.
@@ -37,10 +55,17 @@ class Sizes:
         return iteration >= (self.max_iter or math.inf) or epoch >= (self.max_epochs or math.inf)
 
 
-def _micro_batches(config: TrainerConfig, micro: int | None) -> int:
+def _micro_batches(config: TrainerConfig, micro: int | None, ranks: int, recorded: Mapping[str, Any]) -> int:
     wanted, count = config.global_batch_size, config.grad_accum_iter
     if wanted is None:
-        return count or 1
+        # What the config implied at the first launch holds on other ranks too, unless it has been changed since.
+        kept = recorded.get("grad_accum_iter", 0) == count and recorded.get("batch_size") == micro
+        if kept:
+            return int(recorded["micro_batches"])
+        whole = recorded.get("global_batch_size")
+        if count is None and whole and micro and recorded.get("grad_accum_iter", 0) is None and whole % micro == 0:
+            return int(whole // micro)
+        return (count or 1) * ranks
     if micro is None:
         raise ConfigError(
             "trainer.global_batch_size needs a loader with a batch_size; set trainer.grad_accum_iter instead"
@@ -51,9 +76,10 @@ def _micro_batches(config: TrainerConfig, micro: int | None) -> int:
             f"trainer.global_batch_size={wanted} is not a multiple of the loader's batch_size={micro}; "
             f"use {' or '.join(map(str, near))}, or another batch_size"
         )
-    if count is not None and count * micro != wanted:
+    if count is not None and count * micro * ranks != wanted and recorded.get("global_batch_size") != wanted:
         raise ConfigError(
-            f"trainer.global_batch_size={wanted} is not batch_size={micro} x trainer.grad_accum_iter={count}; "
+            f"trainer.global_batch_size={wanted} is not batch_size={micro} x trainer.grad_accum_iter={count}"
+            f"{f' x {ranks} ranks' * (ranks > 1)}; "
             "set only one of the two"
         )
     return wanted // micro

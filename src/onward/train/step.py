@@ -1,18 +1,20 @@
 """The step contract: finding the user's step, calling it, and reading what it returns."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from onward.config.lazy import Call, build, locate
 from onward.config.nodes import is_lazy
 from onward.data.batches import MicroBatch
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError
-from onward.parallel.layout import Outcome, Scalar
+from onward.parallel.layout import Layout, Outcome, Scalar
 from onward.train.context import Context
 from onward.train.logbook import as_scalar
 
@@ -23,8 +25,9 @@ _IGNORED_LABEL = -100
 
 
 class Step:
-    def __init__(self, ctx: Context, get_batch: Callable[[Any, torch.device], Any]) -> None:
-        self._ctx, self._get_batch = ctx, get_batch
+    def __init__(self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout) -> None:
+        self._ctx, self._get_batch, self._layout = ctx, get_batch, layout
+        self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
         self._training = self._validation = _training_function(ctx.config.step, ctx.model, ctx.device)
         if hasattr(ctx.model, "validation_step"):
@@ -41,20 +44,32 @@ class Step:
         return outcome
 
     def validate(self, batch: MicroBatch, number: int) -> Outcome:
-        return self._call(self._validation, batch, Purpose.VALIDATION_FORWARD, number)._replace(loss=None)
+        outcome = self._layout.run(lambda: self._call(self._validation, batch, Purpose.VALIDATION_FORWARD, number))
+        return outcome._replace(loss=None)
+
+    def reseed(self, number: int, stage: int) -> None:
+        """Or each stage would draw the same dropout masks as the first."""
+        if stage:
+            plant(self._seed, Purpose.FORWARD, number, stage, self._ctx.device)
 
     def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> Outcome:
         ctx = self._ctx
         plant(self._seed, purpose, number, device=ctx.device)
         data = self._get_batch(batch.data, ctx.device)
+        if self._channels_last:
+            data = tree_map_only(Tensor, _channels_last, data)
         logged = ctx._logbook.in_step = {}
-        if self._dtype is None:
-            output = function(ctx.model, data, ctx)
-        else:
-            with torch.autocast(ctx.device.type, self._dtype):
+        try:
+            with contextlib.nullcontext() if self._dtype is None else torch.autocast(ctx.device.type, self._dtype):
                 output = function(ctx.model, data, ctx)
-        ctx._logbook.in_step = None
-        return _outcome(output, batch.samples, logged)
+        finally:
+            ctx._logbook.in_step = None
+        outcome = _outcome(output, batch.samples, logged)
+        return outcome if batch.counts else outcome._replace(weight=0.0)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 def _training_function(step: Any, model: nn.Module, device: torch.device) -> _Function:

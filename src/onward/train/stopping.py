@@ -4,7 +4,7 @@ import logging
 from datetime import timedelta
 
 from onward.config.units import format_duration, parse_duration
-from onward.parallel.layout import Layout
+from onward.parallel.world import World
 from onward.runs.attempts import EndReason
 from onward.telemetry.recorder import clock
 from onward.train.signals import StopSignals
@@ -16,7 +16,7 @@ _FORGET = 0.9  # How much of a slow iteration is remembered after each quicker o
 
 class Stopper:
     def __init__(
-        self, limit: timedelta | str | None, started: int, exit_sec: float, signals: StopSignals, layout: Layout
+        self, limit: timedelta | str | None, started: int, exit_sec: float, signals: StopSignals, world: World
     ) -> None:
         """`started` is on the telemetry's clock. `exit_sec` is what leaving takes after the save."""
         self.reason: EndReason | None = None
@@ -26,14 +26,14 @@ class Stopper:
         self.iteration_sec: float | None = None
         self._limit = None if limit is None else parse_duration(limit)
         self._started, self._exit_sec = started, exit_sec
-        self._signals, self._layout = signals, layout
+        self._signals, self._world = signals, world
         self._first_sec: float | None = None
 
     @property
     def detail(self) -> str | None:
         if self.reason == "time_limit" and self._limit:
             return format_duration(self._limit)
-        return self._signals.received if self.reason == "signal" else None
+        return (self._signals.received or "a signal to another rank") if self.reason == "signal" else None
 
     def note_iteration(self, seconds: float) -> None:
         self.progressed = True
@@ -42,17 +42,20 @@ class Stopper:
         else:
             self.iteration_sec = max(seconds, _FORGET * (self.iteration_sec or 0))
 
-    def before_iteration(self) -> bool:
-        """Whether to stop now."""
-        return self._decide(self.iteration_sec or self._first_sec or 0, self.requested)
+    def wishes(self) -> tuple[bool, ...]:
+        """This rank's reasons to stop before another iteration."""
+        return self._wishes(self.iteration_sec or self._first_sec or 0, self.requested)
 
     def during_validation(self, batch_sec: float) -> bool:
-        """A request waits for the validation, as it comes after it in an iteration."""
-        return self._decide(batch_sec, requested=False)
+        """Whether to stop now; a collective. A request waits, as stopping comes after validation."""
+        return self.grant(*self._world.agree(*self._wishes(batch_sec, requested=False)))
 
-    def _decide(self, next_sec: float, requested: bool) -> bool:
+    def _wishes(self, next_sec: float, requested: bool) -> tuple[bool, ...]:
         late = self.progressed and self._seconds_left() < next_sec + 2 * self.save_sec + self._exit_sec
-        signalled, requested, late = self._layout.agree(self._signals.received is not None, requested, late)
+        return self._signals.received is not None, requested, late
+
+    def grant(self, signalled: bool, requested: bool, late: bool) -> bool:
+        """Whether to stop, given all ranks' wishes."""
         if self.reason is None:
             self.reason = "signal" if signalled else "requested" if requested else "time_limit" if late else None
         return self.reason is not None

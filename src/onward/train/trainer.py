@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import nn
@@ -75,7 +75,10 @@ class Trainer:
     @classmethod
     def build_graph(cls, config: Config, model: nn.Module) -> nn.Module:
         """The module that the step is given. The weights that are saved are `model`'s."""
-        return model
+        if not config.trainer.compile or hasattr(model, "_onward_split"):  # Then its layers have been compiled.
+            return model
+        compiled: Any = torch.compile(model, **config.trainer.compile_arguments)
+        return cast(nn.Module, compiled)
 
     @classmethod
     def build_optimizer(cls, config: Config, model: nn.Module) -> Any:

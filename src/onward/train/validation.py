@@ -1,7 +1,6 @@
 """One pass over the validation data."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Iterator
 
@@ -20,6 +19,7 @@ def validate(job: Job) -> dict[str, float] | None:
     if job.stopper.during_validation(0.0):
         return None
     with telemetry.validation_loop(), job.averaged():
+        job.layout.before_validation()
         undo = job.hooks.remember()
         with _evaluating(job):
             job.hooks.fire("on_validation_start")
@@ -27,7 +27,7 @@ def validate(job: Job) -> dict[str, float] | None:
             if outcomes is None:
                 undo()
                 return None
-            means = job.layout.weighted_means(outcomes)
+            means = {key: float(value) for key, value in job.layout.weighted_means(outcomes).items()}
             scores = {key if key.startswith("val_") else f"val_{key}": value for key, value in means.items()}
             job.logbook.note(scores)
         job.validations.owed, job.validations.last_iteration = False, ctx.iteration
@@ -43,12 +43,13 @@ def _outcomes(job: Job) -> list[Outcome] | None:
     assert job.validation_feed is not None
     outcomes: list[Outcome] = []
     batch_sec, began = 0.0, time.perf_counter()
-    with contextlib.closing(job.validation_feed.validation_batches()) as batches, torch.no_grad():
-        for number, batch in enumerate(itertools.islice(batches, job.ctx.config.trainer.max_val_iter)):
+    batches, layout = job.validation_feed.validation_batches(job.ctx.config.trainer.max_val_iter), job.layout
+    with contextlib.closing(batches), torch.no_grad():
+        for number, batch in enumerate(batches):
             if job.stopper.during_validation(batch_sec):
                 return None
             with telemetry.validation_iteration():
-                outcomes.append(job.step.validate(batch, number))
+                outcomes.append(job.step.validate(batch, number * layout.shape.data + layout.data_rank))
             batch_sec = (time.perf_counter() - began) / (number + 1)
     if not outcomes:
         raise empty("dataloader_val")

@@ -36,5 +36,11 @@ def make_config() -> Config:
     config.trainer.validation_iter = 500
     config.trainer.skip_first_validation = True
     config.trainer.callbacks = {"sample": L(PrintSample)(characters=300, temperature=0.8)}
+    config.model_parallel.tensor_plan = {
+        "blocks.*.attention.qkv": "colwise",
+        "blocks.*.attention.out": "rowwise",
+        "blocks.*.up": "colwise",
+        "blocks.*.down": "rowwise",
+    }
     config.telemetry = {"seq_length": "${vars.context}"}  # type: ignore[assignment]
     return config

@@ -62,11 +62,17 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, len(alphabet), bias=False)
         self.head.weight = self.characters.weight
-        for name, parameter in self.named_parameters():
-            if parameter.ndim == 2:
-                # What is added to the residual stream starts smaller, the more additions there are.
-                residual = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(parameter, std=_INIT_STD / math.sqrt(2 * layers) if residual else _INIT_STD)
+        for name, module in self.named_modules():
+            # What is added to the residual stream starts smaller, the more additions there are.
+            vars(module)["init_std"] = (
+                _INIT_STD / math.sqrt(2 * layers) if name.endswith((".out", ".down")) else _INIT_STD
+            )
+            if module is not self.head:
+                self._init_weights(module)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=vars(module)["init_std"])
 
     def forward(self, codes: Tensor) -> Tensor:
         places = torch.arange(codes.shape[1], device=codes.device)

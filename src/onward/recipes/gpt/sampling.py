@@ -24,5 +24,5 @@ class PrintSample(Callback):
             codes = torch.cat([codes, torch.multinomial(odds, 1)], dim=1)
         model.train()
         sample = (model.alphabet[code] for code in codes[0, 1:].tolist())
-        # A text with escape codes in it teaches the model to write them.
-        print("".join(each if each.isprintable() or each in "\n\t" else "?" for each in sample))
+        if ctx.rank == 0:  # A text with escape codes in it teaches the model to write them.
+            print("".join(each if each.isprintable() or each in "\n\t" else "?" for each in sample))

@@ -1,0 +1,1 @@
+"""Starting the ranks of a run. Nothing here loads torch unless it must."""

@@ -1,0 +1,110 @@
+"""What all layouts of many ranks have in common."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from onward.config.sections import Config
+from onward.parallel.groups import groups_of
+from onward.parallel.layout import Layout, Outcome, Scalar, Work, weighted_sums
+from onward.parallel.shape import Shape
+from onward.parallel.tensors import in_buckets
+from onward.parallel.world import World
+
+
+class Caller(nn.Module):
+    """What DDP or FSDP wraps. Its forward pass is the whole step, so it does not matter how that calls the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, action: Callable[[], Any]) -> Any:
+        return action()
+
+
+class ManyRanks(Layout):
+    _model: nn.Module
+
+    def __init__(self, config: Config, world: World, shape: Shape, device: torch.device) -> None:
+        super().__init__(config, world, shape, device)
+        self._groups = groups_of(world, shape, device.type)
+        self._bucket_bytes = config.trainer.ddp.bucket_cap_mb * 2**20
+        # Of the ranks that see the same micro-batch, the one whose numbers count.
+        self._speaks = self.stage == shape.stages - 1 and self.tensor_rank == 0
+
+    def _start_alike(self, model: nn.Module) -> None:
+        """A ready-made model may have been built without a seed."""
+        self._model = model
+        if not isinstance(self.config.model, dict):
+            tensors = (each for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
+            in_buckets(tensors, self._bucket_bytes, functools.partial(dist.broadcast, src=0))
+
+    def _share_buffers(self) -> None:
+        if self.config.trainer.ddp.broadcast_buffers and (group := self._groups.data) is not None:
+            send = functools.partial(dist.broadcast, src=self._groups.first_data_rank, group=group)
+            in_buckets(self._model.buffers(), self._bucket_bytes, send)
+
+    def before_validation(self) -> None:
+        self._share_buffers()
+
+    def _expected_weight(self, work: Work, first: Scalar) -> Scalar:
+        """What losses are divided by until the true sum is known. It must be the same on ranks that sum gradients.
+
+        Only fp16 needs it to be near the truth, and pays a collective for that.
+        """
+        if work.scale is None or self._groups.data is None:
+            return work.nominal_weight if work.scale is None else _at_least_one(first) * work.passes
+        total = torch.as_tensor(first, dtype=torch.float32, device=self.device).clone()
+        dist.all_reduce(total, group=self._groups.data)
+        return _at_least_one(total) * work.passes
+
+    def _share_of(self, outcome: Outcome, expected: Scalar, work: Work) -> Tensor | None:
+        """The loss to take the gradient of; None for weight 0. Gradients are averaged over the data-parallel ranks."""
+        loss, weight, _ = outcome
+        assert loss is not None
+        if isinstance(weight, Tensor):
+            loss = torch.where(weight > 0, loss * (weight * self.shape.data / expected), 0.0)
+        elif weight == 0:
+            return None
+        else:
+            loss = loss * (weight * self.shape.data / expected)
+        return loss if work.scale is None else work.scale(loss)
+
+    def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
+        """A collective. On a GPU the means stay there."""
+        outcomes = list(outcomes) if self._speaks else []
+        if self.device.type == "cuda":
+            return self._means_on_device(outcomes)
+        sums: dict[str, list[float]] = {}
+        for of_rank in self.world.gather(weighted_sums(outcomes)):
+            for key, (total, weight) in of_rank.items():
+                pair = sums.setdefault(key, [0.0, 0.0])
+                pair[0], pair[1] = pair[0] + total, pair[1] + weight
+        return {key: total / weight for key, (total, weight) in sums.items()}
+
+    def _means_on_device(self, outcomes: list[Outcome]) -> dict[str, Any]:
+        own = list(dict.fromkeys(key for each in outcomes for key in each.scalars))
+        keys = {key: index for index, key in enumerate(dict.fromkeys(sum(self.world.gather(own), [])))}  # noqa: RUF017
+        sums = torch.zeros(len(keys), 2, dtype=torch.float64, device=self.device)
+        for _, weight, scalars in outcomes:
+            counts = sums.new_zeros(()) + weight
+            for key, value in scalars.items():
+                sums[keys[key]] += torch.stack([torch.where(counts > 0, counts * value, 0.0), counts])
+        if keys:
+            dist.all_reduce(sums)
+        return dict(zip(keys, sums[:, 0] / sums[:, 1], strict=True))
+
+
+def _at_least_one(weight: Scalar) -> Scalar:
+    return torch.where(weight > 0, weight, 1.0) if isinstance(weight, Tensor) else weight or 1.0
+
+
+def factor_of(expected: Scalar, total: Tensor) -> Scalar | None:
+    if not total.is_cpu:
+        return (expected / total).float()
+    return float(expected) / float(total) if total else None

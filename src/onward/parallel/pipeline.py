@@ -1,0 +1,217 @@
+"""Pipeline stages.
+
+Every stage runs the user's whole step. The layers of other stages are stand-ins: the one before this
+stage's layers gives what the previous stage sent, and the one after them sends and leaves the step. So
+any model that passes a tensor through a list of layers works unchanged, without tracing.
+
+`torch.distributed.pipelining` is not used for the sending, because its stages fix their shapes in a
+trial pass: batches of different lengths would fail, and the step would run once too often.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from onward.errors import ConfigError
+from onward.parallel.groups import Groups
+from onward.parallel.layers import with_own_parameters
+from onward.parallel.shape import stage_lengths
+
+_SLOT = "tensor"
+
+
+class StageDone(GeneratorExit):
+    """Leaves the step. As no `Exception`, it passes the user's handlers and counts as no error in a span."""
+
+
+class _StandIn(nn.Module):
+    def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
+        super().__init__()
+        vars(self).update({key: value for key, value in vars(layer).items() if not key.startswith("_")})
+        self._answer = answer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._answer()
+
+
+class Stage:
+    def __init__(self, model: nn.Module, name: str, layers: Any, groups: Groups, device: torch.device) -> None:
+        stages, self.number = groups.shape.stages, groups.stage
+        if len(layers) < stages:
+            raise ConfigError(
+                f"{name or 'the model'} has {len(layers)} layers, fewer than the {stages} stages; "
+                f"set model_parallel.pipeline_parallel_size to at most {len(layers)}"
+            )
+        if len(with_own_parameters(list(layers), model)) < len(layers):
+            raise ConfigError(f"a layer of {name or 'the model'} has a tied weight; move that layer out of the list")
+        lengths = stage_lengths(len(layers), stages)
+        self._own = range(sum(lengths[: self.number]), sum(lengths[: self.number + 1]))
+        self._name, self._layers, self._groups, self._device = name, layers, groups, device
+        self.is_last = self.number == stages - 1
+        self.on_entry: Callable[[], None] | None = None  # Set while a schedule runs.
+        self._flights: deque[tuple[list[Tensor], list[Tensor]]] = deque()  # What came in and went out.
+        self._sends: list[Any] = []
+        self._came: Any = None
+        self._previous: Any = None
+        self._called = False
+        for index, key in enumerate(list(layers._modules)):
+            if index not in self._own:
+                layers._modules[key] = _StandIn(layers[index], lambda index=index: self._answer(index))  # type: ignore[misc]
+
+    def watch(self) -> None:
+        """Once the layers have their other hooks, so that these see what the model's own code sees."""
+        for index, layer in enumerate(self._layers):
+            layer.register_forward_pre_hook(
+                lambda _, args, kwargs, index=index: self._enter(index, args, kwargs), with_kwargs=True, prepend=True
+            )
+            layer.register_forward_hook(lambda _, args, output, index=index: self._leave(index, output))
+
+    def _enter(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if index == 0:
+            if self.on_entry is not None and self._called:
+                raise ConfigError("in a pipeline the step must call the model once; join its inputs into one batch")
+            self._called, self._came = True, self._receive() if self.number else None
+        elif not any(_tensors(self._previous)[0] is each for each in (*args, *kwargs.values())):
+            raise ConfigError(
+                f"in a pipeline each layer of {self._name or 'the model'} must be given the output of the one before "
+                f"as it is, and layer {index} is not; move what happens between them into the layers"
+            )
+        if index == self._own.start and self.on_entry is not None:
+            self.on_entry()
+
+    def _leave(self, index: int, output: Any) -> None:
+        self._previous = output if index < len(self._layers) - 1 else None
+        if index != self._own[-1]:
+            return
+        if not self.is_last:
+            self._send(output)
+        if self.on_entry is None:  # Outside a schedule, every stage goes on with the last layer's true output.
+            self._came = self._share(output)
+            self.drain()
+            return
+        self._flights.append((_tensors(self._came), _tensors(output)))
+        if not self.is_last:
+            raise StageDone
+
+    def _answer(self, index: int) -> Any:
+        if index in (self._own.start - 1, len(self._layers) - 1):
+            return self._came
+        # Code that uses another layer's output after all gets NaN, not plausible numbers.
+        return _shaped(
+            self._came,
+            [torch.full_like(each, torch.nan if each.is_floating_point() else 0) for each in _tensors(self._came)],
+        )
+
+    def _send(self, output: Any) -> None:
+        groups = self._groups
+        header = torch.tensor(_describe(output), dtype=torch.int64, device="cpu")
+        self._sends.append(dist.isend(header, groups.next_rank, groups.headers))
+        for tensor in _tensors(output):
+            self._sends.append(dist.isend(tensor.detach().contiguous(), groups.next_rank, groups.forward))
+
+    def _receive(self) -> Any:
+        groups, header = self._groups, torch.empty(_HEADER, dtype=torch.int64, device="cpu")
+        dist.recv(header, groups.previous_rank, groups.headers)
+        output = _allocate(header.tolist(), self._device)
+        for tensor in _tensors(output):
+            dist.recv(tensor.detach(), groups.previous_rank, groups.forward)
+        self._leaves = _tensors(output)
+        # Copies, since a layer may work in place.
+        return _shaped(output, [each.clone() if each.requires_grad else each for each in self._leaves])
+
+    def _share(self, output: Any) -> Any:
+        groups = self._groups
+        header = torch.tensor(_describe(output), dtype=torch.int64, device="cpu")
+        dist.broadcast(header, groups.last_rank, groups.headers)
+        shared = (
+            _shaped(output, [each.detach().contiguous() for each in _tensors(output)])
+            if self.is_last
+            else _allocate(header.tolist(), self._device)
+        )
+        for tensor in _tensors(shared):
+            dist.broadcast(tensor.detach(), groups.last_rank, groups.forward)
+        return shared
+
+    def forward(self, run: Callable[[], Tensor | None]) -> Tensor | None:
+        """Only the last stage gets a loss."""
+        self._called, self._leaves, waiting = False, [], len(self._flights)
+        try:
+            loss = run()
+        except StageDone:
+            loss = None
+        if len(self._flights) == waiting:
+            raise ConfigError(f"in a pipeline the step must call the model, with every layer of {self._name or 'it'}")
+        self._flights[-1] = (self._leaves, self._flights[-1][1])
+        self._came = self._previous = None
+        return loss
+
+    def backward(self, loss: Tensor | None) -> None:
+        """Of the oldest micro-batch in flight."""
+        groups, (came, went) = self._groups, self._flights.popleft()
+        if loss is not None:
+            loss.backward()
+        elif went := [each for each in went if each.requires_grad]:
+            gradients = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in went]
+            for gradient in gradients:
+                dist.recv(gradient, groups.next_rank, groups.backward)
+            torch.autograd.backward(went, gradients)
+        for leaf in came:
+            if leaf.requires_grad:
+                gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
+                self._sends.append(dist.isend(gradient, groups.previous_rank, groups.backward))
+
+    def drain(self) -> None:
+        sends, self._sends = self._sends, []
+        for each in sends:
+            each.wait()
+
+
+def schedule(kind: str, stage: int, stages: int, count: int) -> list[bool]:
+    """A stage's passes in order; True is a forward one."""
+    ahead = count if kind == "gpipe" else min(stages - stage - 1, count)
+    return [True] * ahead + [True, False] * (count - ahead) + [False] * ahead
+
+
+_HEADER = 64
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return [each for each in (output if isinstance(output, tuple | list) else [output]) if each is not None]
+
+
+def _shaped(output: Any, tensors: list[Tensor]) -> Any:
+    if not isinstance(output, tuple | list):
+        return tensors[0]
+    rest = iter(tensors)
+    return tuple(None if each is None else next(rest) for each in output)
+
+
+def _describe(output: Any) -> list[int]:
+    """The number of items, or -1 for a bare tensor; then each one's dtype, `requires_grad` and shape."""
+    several = isinstance(output, tuple | list)
+    numbers = [len(output) if several else -1]
+    for each in output if several else [output]:
+        if each is not None and not (type(each) is Tensor and each.dtype in _DTYPES):
+            raise ConfigError(
+                f"in a pipeline a layer must give a tensor or a tuple of them, not a {type(each).__name__}"
+            )
+        numbers += [-1] if each is None else [_DTYPES.index(each.dtype), each.requires_grad, each.ndim, *each.shape]
+    if len(numbers) > _HEADER:
+        raise ConfigError("in a pipeline a layer may give only a few tensors; let it give what the next one needs")
+    return numbers + [0] * (_HEADER - len(numbers))
+
+
+def _allocate(header: list[int], device: torch.device) -> Any:
+    numbers, items = iter(header[1:]), list[Tensor | None]()
+    for _ in range(abs(header[0])):
+        if (code := next(numbers)) < 0:
+            items.append(None)
+        else:
+            wants_gradient, shape = bool(next(numbers)), [next(numbers) for _ in range(next(numbers))]
+            items.append(torch.empty(shape, dtype=_DTYPES[code], device=device, requires_grad=wants_gradient))
+    return items[0] if header[0] < 0 else tuple(items)

@@ -1,0 +1,86 @@
+"""Plain data parallelism, through torch's DDP."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.parallel.layout import Scalar, Work
+from onward.parallel.many import Caller, ManyRanks, factor_of
+
+
+class Replicated(ManyRanks):
+    _wrapper: DistributedDataParallel | None = None
+    _trainable: tuple[bool, ...] = ()
+
+    def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
+        self._start_alike(model)
+        super().prepare(model, materialize)
+        self._parameters = list(model.parameters())
+        self._caller = Caller(model)
+        # Its gradient is the sum of the weights, which so travels with the others and needs no collective of its own.
+        self._caller.tally = self._tally = nn.Parameter(torch.zeros((), dtype=torch.float32, device=self.device))
+        self._undo.callback(self._unwrap)
+
+    def _unwrap(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper._remove_autograd_hooks()
+            self._wrapper = None
+
+    def _wrap(self) -> DistributedDataParallel:
+        """DDP reduces only what was trainable when it was made, so it is made anew when that changes."""
+        trainable = tuple(each.requires_grad for each in self._parameters)
+        if self._wrapper is not None and trainable == self._trainable:
+            return self._wrapper
+        self._unwrap()
+        config = self.config.trainer.ddp
+        self._finds_unused = config.find_unused_parameters and not config.static_graph
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            self._trainable, self._wrapper = (
+                trainable,
+                DistributedDataParallel(
+                    self._caller,
+                    init_sync=False,
+                    broadcast_buffers=False,
+                    gradient_as_bucket_view=True,
+                    bucket_cap_mb=config.bucket_cap_mb,
+                    find_unused_parameters=self._finds_unused,
+                    static_graph=config.static_graph,
+                ),
+            )
+        if not self._finds_unused:
+            # Then DDP regroups its buckets after its first passes, which changes the order of the sums.
+            # A resumed run must have the same from its first iteration on, so those passes are made-up ones.
+            for _ in range(3):
+                self._wrapper(self._nothing).backward()
+            self._caller.zero_grad()
+        return self._wrapper
+
+    def _nothing(self) -> Tensor:
+        """A loss of 0 that reaches every trainable parameter."""
+        touched = (each.reshape(-1)[:0].sum() for each in self._parameters if each.requires_grad)
+        return sum(touched, self._tally * 0)
+
+    def accumulate(self, work: Work) -> Scalar | None:
+        wrapper, expected = self._wrap(), list[Scalar]()
+        self._share_buffers()
+
+        def loss_of(index: int) -> Tensor:
+            outcome = work.forward(index)
+            if not expected:
+                expected.append(self._expected_weight(work, outcome.weight))
+            loss = self._share_of(outcome, expected[0], work)
+            if loss is None:  # The others wait for this rank's gradients all the same.
+                return self._tally * 0 if self._finds_unused else self._nothing()
+            return loss + self._tally * (outcome.weight * self.shape.data)
+
+        for index in range(work.passes):
+            with contextlib.nullcontext() if index == work.passes - 1 else wrapper.no_sync():
+                wrapper(lambda index=index: loss_of(index)).backward()
+        total, self._tally.grad = self._tally.grad, None
+        assert total is not None
+        return factor_of(expected[0], total)

@@ -1,0 +1,82 @@
+"""Cutting a model's tensors among ranks: tensor parallelism, and FSDP."""
+
+import copy
+import fnmatch
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from onward.errors import ConfigError
+from onward.parallel.layers import with_own_parameters
+from onward.parallel.shape import divisors
+
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split": lambda: RowwiseParallel(input_layouts=Replicate()),
+}
+
+
+def planned_modules(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[nn.Module, ParallelStyle]:
+    if not plan:
+        raise ConfigError(
+            f"model_parallel.tensor_parallel_size={size} needs a tensor_plan, "
+            "such as {'blocks.*.up': colwise, 'blocks.*.down': rowwise}"
+        )
+    modules, planned = dict(model.named_modules()), {}
+    for pattern, style in plan.items():
+        names = [name for name in modules if _matches(name, str(pattern))]
+        if not names:
+            some = [name for name, each in modules.items() if isinstance(each, nn.Linear | nn.Embedding)][:6]
+            raise ConfigError(f"model_parallel.tensor_plan: {pattern} names no module; there are {', '.join(some)}")
+        if not isinstance(style, ParallelStyle) and str(style) not in _STYLES:
+            raise ConfigError(
+                f"model_parallel.tensor_plan: {pattern} is {style!r}; choose from {', '.join(_STYLES)}, "
+                "or give one of torch's ParallelStyle"
+            )
+        for name in names:
+            if isinstance(style, str):
+                _check_cut(name, modules[name], style, size)
+            planned[modules[name]] = _STYLES[style]() if isinstance(style, str) else copy.copy(style)
+    alone = with_own_parameters(list(planned), model)
+    if tied := [name for name, each in modules.items() if each in planned and each not in alone]:
+        raise ConfigError(f"{tied[0]} has a tied weight, which cutting would untie; take it out of the tensor_plan")
+    return planned
+
+
+def _matches(name: str, pattern: str) -> bool:
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) == len(wanted) and all(map(fnmatch.fnmatchcase, parts, wanted))
+
+
+def _check_cut(name: str, module: nn.Module, style: str, size: int) -> None:
+    if not isinstance(module, nn.Linear | nn.Embedding):
+        raise ConfigError(
+            f"{style} cuts a Linear or an Embedding, and {name} is a {type(module).__name__}; name its parts"
+        )
+    length = module.weight.shape[style.startswith("colwise") != isinstance(module, nn.Linear)]
+    if length % size:
+        raise ConfigError(
+            f"{name} is {length} wide, which model_parallel.tensor_parallel_size={size} does not divide; "
+            f"use one of {divisors(length)}"
+        )
+
+
+def cut_tensors(module: nn.Module, planned: dict[nn.Module, ParallelStyle], mesh: DeviceMesh) -> None:
+    """Those of `planned` that lie in the module, which are then taken off it."""
+    for part in [each for each in module.modules() if each in planned]:
+        frozen = [name for name, each in part.named_parameters() if not each.requires_grad]
+        parallelize_module(part, mesh, planned.pop(part), src_data_rank=None)
+        for name in frozen:
+            part.get_parameter(name).requires_grad_(False)
+
+
+def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
+    scalars = {each for each in module.parameters() if not each.ndim}  # FSDP cannot cut these.
+    fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)

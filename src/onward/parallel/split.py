@@ -1,0 +1,169 @@
+"""Layouts in which no rank has the whole model: FSDP, tensor and pipeline parallelism, alone or together."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves
+
+from onward.errors import ConfigError
+from onward.parallel.layers import layers_of, pipeline_list, with_own_parameters, wrap_forward
+from onward.parallel.layout import Scalar, Work
+from onward.parallel.many import Caller, ManyRanks, factor_of
+from onward.parallel.pipeline import Stage, schedule
+from onward.parallel.sharding import cut_tensors, planned_modules, shard
+from onward.parallel.tensors import global_norm, in_buckets
+from onward.shards import is_cut
+
+_T = TypeVar("_T")
+
+
+class Split(ManyRanks):
+    _stage: Stage | None = None
+
+    def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
+        if any(map(is_cut, model.parameters())) or hasattr(model, "_onward_split"):
+            raise ConfigError("the model has been cut among ranks already; give a LazyCall, so that it is built anew")
+        shape, given, groups = self.shape, self.config.model_parallel, self._groups
+        self._start_alike(model)
+        self._wrap_layers(model)
+        planned = planned_modules(model, given.tensor_plan, shape.tensor) if shape.tensor > 1 else {}
+        layers, self._names = (
+            with_own_parameters(layers_of(model), model),
+            [name for name, _ in model.named_parameters()],
+        )
+        if shape.stages > 1:
+            layers = self._keep_own_stage(model)
+        model._onward_split = True  # type: ignore[assignment]
+        self._caller = Caller(model)
+        for part in (*layers, model):  # One at a time, so that a model from the meta device is never whole.
+            self._settle(part, materialize)
+            if planned:
+                cut_tensors(part, planned, groups.tensor_mesh)
+            if self.config.trainer.compile and (part is not model or not layers):
+                wrap_forward(part, functools.partial(torch.compile, **self.config.trainer.compile_arguments))
+            if shape.shards > 1 and part is not model:
+                shard(part, groups.shard_mesh, root=False)
+        if shape.shards > 1 and shape.stages == 1:  # A stage leaves the step half way, which FSDP's root must not see.
+            shard(self._caller, groups.shard_mesh, root=True)
+        self._sharded = [each for each in self._caller.modules() if isinstance(each, FSDPModule)]
+        self._parameters = dict(model.named_parameters())
+        self._everywhere = set(model.parameters()) - {each for layer in layers for each in layer.parameters()}
+        self._outputs: list[Any] | None = None
+        model.register_forward_hook(self._note_output)
+        if self._stage is not None:
+            self._stage.watch()
+
+    def _keep_own_stage(self, model: nn.Module) -> list[nn.Module]:
+        given, keys = self.config.model_parallel, set(model.state_dict())
+        name, layers = pipeline_list(model, given.pipeline_layers, given.pipeline_num_layers)
+        self._stage = Stage(model, name, layers, self._groups, self.device)
+        self.elsewhere = keys - set(model.state_dict())
+        return [layer for layer in layers if next(layer.parameters(), None) is not None]
+
+    def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        if self._outputs is not None:
+            self._outputs.append(output)
+
+    def run(self, action: Callable[[], _T]) -> _T:
+        results: list[_T] = []
+        self._caller(lambda: results.append(action()))
+        if isinstance(self._caller, FSDPModule):
+            self._caller.reshard()
+        return results[0]
+
+    def accumulate(self, work: Work) -> Scalar | None:
+        if self.shape.shards == 1:
+            self._share_buffers()
+        stage, losses, expected = self._stage, deque[Any](), list[Scalar]()
+        sums = torch.zeros(
+            2, dtype=torch.float64, device=self.device
+        )  # The weights, and what they were expected to be.
+
+        def loss_of(index: int) -> Tensor:
+            self._outputs = []
+            outcome = work.forward(index)
+            outputs, self._outputs = self._outputs, None
+            if not expected:
+                expected.append(self._expected_weight(work, outcome.weight))
+                sums[1] += expected[0] * (self._speaks and self.data_rank == 0)
+            sums[0] += outcome.weight * self._speaks
+            loss = self._share_of(outcome, expected[0], work)
+            return _nothing(outputs, outcome.loss) if loss is None else loss
+
+        kind, forwards, backwards = self.config.model_parallel.pipeline_schedule, 0, 0
+        for is_forward in schedule(kind if stage else "1f1b", self.stage, self.shape.stages, work.passes):
+            if is_forward:
+                run = functools.partial(self._caller, functools.partial(loss_of, forwards))
+                if stage is not None:
+                    stage.on_entry = functools.partial(work.reseed, forwards, self.stage)
+                losses.append(run() if stage is None else stage.forward(run))
+                if (forwards := forwards + 1) == work.passes and stage is None:
+                    summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
+                continue
+            backwards += 1
+            for module in self._sharded if self.shape.shards < self.shape.data else ():
+                module.set_requires_all_reduce(backwards == work.passes, recurse=False)
+            losses.popleft().backward() if stage is None else stage.backward(losses.popleft())
+        if stage is not None:
+            stage.on_entry = self._outputs = None
+            stage.drain()
+            summing = dist.all_reduce(sums, async_op=True)
+        self._reduce_the_rest()
+        summing.wait()
+        return factor_of(sums[1], sums[0])
+
+    def _reduce_the_rest(self) -> None:
+        """What FSDP has not: over the stages for parameters outside the layers, and over the data-parallel ranks."""
+        shape, groups = self.shape, self._groups
+        trained = [each for each in self._parameters.values() if each.requires_grad]
+        for each in trained if shape.tensor > 1 else ():
+            if is_cut(each.grad) and each.grad.placements != each.placements:  # type: ignore[attr-defined, union-attr]
+                each.grad = each.grad.redistribute(placements=each.placements)  # type: ignore[attr-defined, union-attr]
+        over_data = [each for each in trained if shape.data > 1 and not _is_sharded(each)]
+        over_stages = [each for each in trained if shape.stages > 1 and each in self._everywhere]
+        if not over_data and shape.stages == 1:
+            return
+        # A parameter that no rank has used must stay without a gradient, as it would on one process.
+        flags = self.world.agree(
+            *(getattr(self._parameters.get(name), "grad", None) is not None for name in self._names)
+        )
+        used = {self._parameters.get(name) for name, flag in zip(self._names, flags, strict=True) if flag}
+        for parameters, group, divisor in (
+            (over_stages, getattr(groups, "forward", None), 1),
+            (over_data, groups.data, shape.data),
+        ):
+            gradients = [_dense_gradient(each) for each in parameters if each in used]
+            in_buckets(gradients, self._bucket_bytes, functools.partial(_sum_up, group=group, divisor=divisor))
+
+    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float) -> Tensor:
+        in_stage = self.shape.data * self.shape.tensor
+        holders = [in_stage * (self.shape.stages if each in self._everywhere else 1) for each in parameters]
+        gradients: list[Any] = [each.grad for each in parameters]
+        return global_norm(gradients, holders, norm_type, self.device)
+
+
+def _sum_up(flat: Tensor, group: Any, divisor: int) -> None:
+    dist.all_reduce(flat.div_(divisor), group=group)
+
+
+def _is_sharded(parameter: Any) -> bool:
+    return is_cut(parameter) and "shard" in parameter.device_mesh.mesh_dim_names
+
+
+def _dense_gradient(parameter: nn.Parameter) -> Tensor:
+    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    parameter.grad = gradient.to_dense() if gradient.is_sparse else gradient
+    return parameter.grad
+
+
+def _nothing(outputs: list[Any], loss: Tensor | None) -> Tensor:
+    """For weight 0. The backward pass must run, for its collectives, but not through a loss that may be NaN."""
+    tensors = [each for each in tree_leaves(outputs) if isinstance(each, Tensor) and each.requires_grad]
+    assert loss is not None
+    return torch.stack([each.reshape(-1)[:0].sum().float() for each in tensors or [loss]]).sum()

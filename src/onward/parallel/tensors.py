@@ -1,0 +1,55 @@
+"""Collectives over lists of tensors, whole or cut up."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from onward.shards import local, shard_count
+
+
+@torch.no_grad()
+def in_buckets(tensors: Iterable[Tensor], bucket_bytes: float, collective: Callable[[Tensor], object]) -> None:
+    """Apply a collective that works in place, to few flat buffers instead of many tensors."""
+    buckets: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
+    filled: dict[torch.dtype, int] = defaultdict(int)
+    for tensor in map(local, tensors):
+        if filled[tensor.dtype] >= bucket_bytes:
+            buckets[tensor.dtype].append([])
+            filled[tensor.dtype] = 0
+        buckets[tensor.dtype][-1].append(tensor)
+        filled[tensor.dtype] += tensor.nbytes
+    for bucket in (bucket for each in buckets.values() for bucket in each):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def norms_of(gradients: list[Tensor], norm_type: float) -> Tensor:
+    """Of each, on the device of the first."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    # Half precision would overflow long before any gradient does.
+    wide = torch.float32 if all(each.dtype == torch.float16 for each in dense) else None
+    norms = torch._foreach_norm(dense, norm_type, dtype=wide)
+    return torch.stack([each.to(norms[0].device) for each in norms])
+
+
+def global_norm(gradients: list[Tensor], holders: list[int], norm_type: float, device: torch.device) -> Tensor:
+    """`holders` is, for each gradient, how many ranks have it or a part of it. All ranks get the same bits."""
+    by_copies: dict[int, list[Tensor]] = defaultdict(list)
+    for gradient, count in zip(gradients, holders, strict=True):
+        if (part := local(gradient)).numel():
+            by_copies[count // shard_count(gradient)].append(part)
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for copies, parts in by_copies.items():
+        norms = norms_of(parts, norm_type).double()
+        if norm_type == math.inf:
+            total = torch.maximum(total, norms.nan_to_num(math.inf, math.inf).max())
+        else:
+            total += norms.pow(norm_type).sum() / copies
+    dist.all_reduce(total, dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM)
+    return (total if norm_type == math.inf else total.pow(1 / norm_type)).float()

@@ -1,0 +1,173 @@
+"""The processes of a run: finding them, and the small collectives by which they agree. All of those run on the CPU."""
+
+import atexit
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from onward.errors import ConfigError, OnwardError, PeerError, RefusedError, one_line
+
+_T = TypeVar("_T")
+
+STORE_FILE = "ONWARD_STORE_FILE"  # From `onward run --nproc`, on one machine.
+
+_PATIENCE = timedelta(hours=4)  # One rank may download or verify for long while the others wait.
+_LOOPBACK = ("127.0.0.1", "localhost")
+
+
+class World:
+    """A process on its own is a world of one, in which none of this communicates."""
+
+    def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, group: Any = None) -> None:
+        self.rank, self.size, self.local_rank, self._group = rank, size, local_rank, group
+
+    @functools.cached_property
+    def background(self) -> "World":
+        """For the thread that saves. All ranks must ask for it first at the same point."""
+        return self if self.size == 1 else World(self.rank, self.size, self.local_rank, _cpu_group())
+
+    def agree(self, *flags: bool) -> tuple[bool, ...]:
+        """Each flag is raised on all ranks if it is on any."""
+        return flags if self.size == 1 else tuple(map(bool, self.most(*flags)))
+
+    def most(self, *numbers: int) -> list[int]:
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+        return values.tolist()
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank gets every rank's."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def collect(self, value: _T) -> list[_T]:
+        """Only rank 0 gets them."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, None if self.rank else values, 0, self._group)
+        return values
+
+    def tell(self, value: _T, source: int = 0) -> _T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, self._group)
+        return box[0]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank, it does on all. There must be no collective within it."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(
+                (isinstance(error, RefusedError), str(error) if isinstance(error, OnwardError) else one_line(error))
+            )
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                refused, message = failure
+                raise RefusedError(message) if refused else PeerError(f"rank {rank} failed: {message}")
+
+    def lead(self, action: Callable[[], _T]) -> _T:
+        """Rank 0 does it, and all get its result or its failure."""
+        with self.together():
+            result = action() if self.rank == 0 else None
+        return self.tell(result)  # type: ignore[return-value]
+
+
+def _cpu_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+_joined: dict[Any, World] = {}  # By default group, which the user's program may end and begin anew.
+
+
+def join() -> World:
+    """The world of `onward run --nproc`, torchrun or srun, or of the program's own process group.
+
+    It lasts until the process ends.
+    """
+    if not dist.is_initialized():
+        place = _place_from_environment()
+        if place is None:
+            return World()
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
+        # After a restart by torchrun, its store still has the addresses of the ranks that died.
+        store = PrefixStore(f"onward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", _store(*place))
+        dist.init_process_group(backend, store=store, rank=place[0], world_size=place[1], timeout=_PATIENCE)
+        atexit.register(_leave, os.getpid())
+    if dist.get_world_size() == 1:
+        return World()
+    if dist.group.WORLD not in _joined:
+        local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or dist.get_rank())
+        _joined.clear()
+        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), local_rank, _cpu_group())
+    return _joined[dist.group.WORLD]
+
+
+def _leave(process: int) -> None:
+    if os.getpid() == process and dist.is_initialized():
+        _joined.clear()
+        dist.destroy_process_group()
+
+
+def _place_from_environment() -> tuple[int, int] | None:
+    for names in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return (int(rank), int(size)) if int(size) > 1 else None
+    return None
+
+
+def _store(rank: int, size: int) -> Store:
+    if path := os.environ.get(STORE_FILE):
+        return FileStore(path, size)
+    host, port = (
+        os.environ.get("MASTER_ADDR") or _first_slurm_host(),
+        int(os.environ.get("MASTER_PORT") or _slurm_port()),
+    )
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    options: dict[str, Any] = {}
+    if host in _LOOPBACK:  # Left to itself, the store listens on every interface.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+        options = {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if serves else {}
+    return TCPStore(host, port, size, serves, timedelta(minutes=30), wait_for_workers=False, **options)
+
+
+def _first_slurm_host() -> str:
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        return _LOOPBACK[0]
+    try:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    except (KeyError, IndexError, OSError, subprocess.SubprocessError):
+        raise ConfigError("this is one of several ranks, but cannot find rank 0; set MASTER_ADDR") from None
+
+
+def _slurm_port() -> int:
+    job, step = (int(os.environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return 20_000 + (job * 31 + step) % 10_000 if job else 29_500
+
+
+@contextlib.contextmanager
+def main_process_first() -> Iterator[None]:
+    """Rank 0 runs the block, and the others run it afterwards: for a download, or a pass that fills a cache."""
+    world = join()
+    with world.together():
+        if world.rank == 0:
+            yield
+    if world.rank:
+        yield

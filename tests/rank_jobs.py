@@ -1,0 +1,226 @@
+"""Jobs for many ranks. As a script, it trains a list of them on each rank of one launch."""
+
+import errno
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from helpers import finish, start_python, train
+from jobs import Points, StopAt, job
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from onward import Callback, OnwardError, main_process_first
+from onward import LazyCall as L
+from onward.checkpoint.format import Snapshot
+
+FSDP = {"distributed_parallelism": "fsdp"}
+LAYOUTS = {  # Ranks, and fields of `trainer` and of `model_parallel`.
+    "one": (1, {}, {}),
+    "ddp2": (2, {}, {}),
+    "fsdp2": (2, FSDP, {}),
+    "tp2": (2, {}, {"tensor_parallel_size": 2}),
+    "pp2": (2, {}, {"pipeline_parallel_size": 2}),
+    "ddp3": (3, {}, {}),
+    "fsdp3": (3, FSDP, {}),
+    "ddp4": (4, {}, {}),
+    "fsdp4": (4, FSDP, {}),
+    "hybrid": (4, FSDP, {"shard_size": 2}),
+    "tp4": (4, {}, {"tensor_parallel_size": 4}),
+    "pp4": (4, {}, {"pipeline_parallel_size": 4, "pipeline_schedule": "GPipe"}),
+    "fsdp-tp": (4, FSDP, {"tensor_parallel_size": 2}),
+    "ddp-tp": (4, {}, {"tensor_parallel_size": 2}),
+    "ddp-pp": (4, {}, {"pipeline_parallel_size": 2}),
+    "fsdp-pp": (4, FSDP, {"pipeline_parallel_size": 2}),
+    "tp-pp": (4, {}, {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, dropout, batch_norm):
+        super().__init__()
+        self.up, self.down, self.dropout = nn.Linear(5, 8), nn.Linear(8, 5), nn.Dropout(dropout)
+        self.norm = nn.BatchNorm1d(5) if batch_norm else nn.LayerNorm(5)
+
+    def forward(self, hidden):
+        return hidden + self.dropout(self.down(self.up(self.norm(hidden)).tanh()))
+
+
+class Stack(nn.Module):
+    """With a tied weight, a scalar, an unused layer, a frozen one, and a width that no number of ranks divides."""
+
+    def __init__(self, dropout=0.0, batch_norm=False, all_used=False):
+        super().__init__()
+        self.first, self.again, self.unused = nn.Linear(4, 5), nn.Linear(4, 5), nn.Linear(2, 2)
+        self.again.weight = self.first.weight
+        self.unused.requires_grad_(not all_used)
+        self.blocks = nn.ModuleList(Block(dropout, batch_norm) for _ in range(4))
+        self.blocks[1].norm.requires_grad_(False)
+        self.head, self.gain = nn.Linear(5, 1), nn.Parameter(torch.tensor(0.5))
+
+    def body(self, inputs):
+        hidden = self.first(inputs)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return hidden + self.again(inputs)
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs)) * self.gain
+
+
+def weighted(model, batch):
+    """Only some samples count, and in some micro-batches none does."""
+    counts = batch[2] % 3 != 0
+    loss = ((model(batch[0]) - batch[1]).squeeze(1).square() * counts).sum() / counts.sum()
+    return {"loss": loss, "weight": counts.sum(), "index": (batch[2] * counts).sum() / counts.sum()}
+
+
+def by_parts(model, batch):
+    return nn.functional.mse_loss(model.head(model.body(batch[0])), batch[1])
+
+
+class OfRank(Callback):
+    """Its state differs by rank and reaches the weights' history through the log."""
+
+    total = 0
+
+    def on_iteration_end(self, ctx):
+        self.total += (ctx.rank + 1) * ctx.iteration
+        assert self.total == (ctx.rank + 1) * ctx.iteration * (ctx.iteration + 1) // 2
+        if ctx.rank == 0:
+            ctx.log(twice=2 * ctx.metrics["grad_norm"] + 0 * ctx.metrics.get("loss", 0))
+
+    def state_dict(self):
+        return {"total": torch.tensor(self.total)}
+
+    def load_state_dict(self, state):
+        self.total = int(state["total"])
+
+
+class Thaws(Callback):
+    def on_after_update(self, ctx):
+        if ctx.iteration == 3:
+            ctx.model.head.requires_grad_(True)
+
+
+class Trouble(Callback):
+    """On one rank, in iteration 4."""
+
+    def __init__(self, what, rank):
+        self.what, self.rank = what, rank
+
+    def on_iteration_start(self, ctx):
+        Trouble.now = self.what if (ctx.iteration, ctx.rank) == (3, self.rank) else None
+        if Trouble.now == "signal":
+            signal.raise_signal(signal.SIGTERM)
+        if Trouble.now == "clock":
+            ctx._stopper._started -= 3600 * 10**9
+        if Trouble.now in ("ENOSPC", "EACCES"):
+            Trouble.errno = getattr(errno, self.what)
+
+
+def maybe_nan(model, batch):
+    return by_parts(model, batch) * (float("nan") if getattr(Trouble, "now", None) == "nan" else 1)
+
+
+class Stream(IterableDataset):
+    """With `lengths`, each rank has samples of its own."""
+
+    def __init__(self, lengths=None):
+        self.lengths = lengths
+
+    def __iter__(self):
+        rank, lengths = (int(os.environ["RANK"]), self.lengths) if self.lengths else (0, [23])
+        start = sum(lengths[:rank])
+        return map(Points(noisy=not self.lengths).__getitem__, range(start, start + lengths[rank]))
+
+
+def mean_index(model, batch):
+    return {"loss": by_parts(model, batch), "index": batch[2].double().mean()}
+
+
+def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=None, kind="", argument=None):
+    ranks, of_trainer, of_parallel = LAYOUTS[layout]
+    fields = {"clip_grad_norm": 0.5, "global_batch_size": 24 if ranks == 3 or kind == "24" else 8, "ema": {"beta": 0.8}}
+    fields |= {"validation_iter": 10, "max_iter": 20, **of_trainer, **(trainer or {})}
+    config = job(run, batch=2, callbacks={"stop": StopAt(*stop)}, **fields)
+    config.model, config.step = L(Stack)(**(model or {})), globals()[step or "weighted"]
+    config.optimizer.lr, config.dataloader_val.dataset.length = 3e-3, 7 + bool(model and model.get("batch_norm"))
+    config.model_parallel = {
+        "tensor_plan": {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"},
+        **of_parallel,
+        **(parallel or {}),
+    }
+    if kind == "of rank":
+        config.trainer.callbacks.own = L(OfRank)()
+    elif kind == "ready-made":
+        torch.manual_seed(int(os.environ.get("RANK", "0")))
+        config.model = Stack()
+        config.optimizer = torch.optim.AdamW(config.model.parameters(), lr=3e-3)
+    elif kind == "thaws":
+        config.model = L(frozen_head)()
+        config.optimizer.params, config.trainer.callbacks.thaws = L(every_parameter)(), L(Thaws)()
+    elif kind == "trouble":
+        config.trainer.callbacks.trouble, config.checkpoint.save_iter = Trouble(*argument), 2
+    elif kind == "stream":
+        config.dataloader_train = L(DataLoader)(dataset=L(Stream)(lengths=argument), batch_size=2)
+        config.dataloader_val = L(DataLoader)(dataset=L(Stream)(lengths=argument), batch_size=2)
+    elif kind == "differs":
+        config.optimizer.lr += int(os.environ["RANK"])
+    elif kind == "warm":
+        config.checkpoint.load_path = argument
+    elif kind == "cache":
+        with main_process_first(), Path("cache").open("a") as file:
+            file.write(os.environ["RANK"])
+    return config
+
+
+def frozen_head():
+    (model := Stack()).head.requires_grad_(False)
+    return model
+
+
+def every_parameter(model):
+    return list(model.parameters())
+
+
+def on_ranks(count, steps):
+    """Each step has `make`'s arguments. Returns the errors, by run and rank."""
+    Path("steps.json").write_text(json.dumps(steps))
+    common = {
+        "WORLD_SIZE": str(count),
+        "ONWARD_STORE_FILE": str(Path(f"store{len(list(Path().iterdir()))}").absolute()),
+    }
+    processes = [start_python(__file__, RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **common) for rank in range(count)]
+    try:
+        results = [finish(process, timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [each.code for each in results] == [0] * count, "\n".join(each.err[-3000:] for each in results)
+    errors = [json.loads(each.out.splitlines()[-1]) for each in results]
+    return {run: [each.get(run) for each in errors] for run in errors[0]}
+
+
+def failing_when_told(write):
+    def write_own(snapshot, folder, rank):
+        if (code := getattr(Trouble, "errno", None)) and folder.stem.endswith("4"):
+            Trouble.errno = None
+            raise OSError(code, os.strerror(code))
+        return write(snapshot, folder, rank)
+
+    return write_own
+
+
+if __name__ == "__main__":
+    Snapshot.write_own, failures = failing_when_told(Snapshot.write_own), {}
+    for arguments in json.loads(Path("steps.json").read_text()):
+        print(arguments, file=sys.stderr)
+        try:
+            train(make(**arguments))
+        except OnwardError as error:
+            failures[arguments["run"]] = f"{type(error).__name__}: {error}"
+    print(json.dumps(failures))

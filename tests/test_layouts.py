@@ -1,0 +1,294 @@
+"""Every layout on real ranks, against one process and against its own unbroken run. One launch for each size."""
+
+import contextlib
+import functools
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_same_run, command, history, report, saved_iterations, state_of, train
+from rank_jobs import LAYOUTS, make, on_ranks
+from safetensors.torch import load_file
+
+from onward import Config, ConfigError
+from onward.checkpoint.format import Reader, read_state
+from onward.parallel.shape import stage_lengths
+from onward.runs.checkpoints import list_checkpoints
+
+MANY = [name for name in LAYOUTS if name != "one"]
+DATA_PARALLEL = ["ddp2", "fsdp2", "ddp3", "fsdp3", "ddp4", "fsdp4", "hybrid"]
+NOISY = {"model": {"dropout": 0.2, "batch_norm": True}, "kind": "of rank", "trainer": {"max_iter": 12}}
+SHORT = {"max_iter": 6}
+
+# Each must come out as it does on one process.
+VARIANTS = {
+    "by parts": (["ddp2", "fsdp2"], {"step": "by_parts", "trainer": SHORT}),
+    "ready-made": (["ddp2", "fsdp2", "tp2", "pp2"], {"kind": "ready-made", "trainer": SHORT}),
+    "thaws": (["ddp2", "pp2"], {"kind": "thaws", "trainer": SHORT}),
+    "meta": (["fsdp2", "tp2", "pp2", "fsdp-tp"], {"parallel": {"build_on_meta": True}, "trainer": SHORT}),
+    "stream": (["ddp2", "fsdp2"], {"kind": "stream", "step": "mean_index", "trainer": SHORT}),
+    "largest norm": (["fsdp2", "pp2"], {"trainer": {**SHORT, "clip_grad_norm_type": "inf"}}),
+    "compiled": (
+        ["ddp2", "fsdp2", "tp2", "pp2"],
+        {"trainer": {"max_iter": 3, "compile": "aot_eager", "activation_checkpointing": True}},
+    ),
+}
+HALF = {f"{kind}-{layout}": (layout, kind) for kind in ("bf16", "fp16") for layout in ("ddp2", "fsdp2", "tp2", "pp2")}
+UNEVEN = {
+    f"uneven-{layout}-{sum(lengths)}": (layout, lengths) for layout in ("ddp2", "fsdp2") for lengths in ([6, 3], [6, 0])
+}
+STRICT_DDP = {"no-unused": {"find_unused_parameters": False}, "static": {"static_graph": True}}
+REFUSALS = {
+    "sizes": ("ddp2", {"parallel": {"tensor_parallel_size": 3}}, "--nproc 3"),
+    "data size": ("ddp2", {"parallel": {"data_parallel_size": 4}}, "set it to 2"),
+    "shard size": ("fsdp2", {"parallel": {"shard_size": 3}}, "one of 1, 2"),
+    "batch": ("ddp2", {"trainer": {"global_batch_size": 6}}, "use 1, 3 of them"),
+    "plan": ("tp2", {"parallel": {"tensor_plan": {"block.*.up": "colwise"}}}, "names no module"),
+    "width": ("tp2", {"parallel": {"tensor_plan": {"blocks.*.down": "colwise"}}}, "one of 1, 5"),
+    "layers": ("pp2", {"parallel": {"pipeline_num_layers": 5}}, "blocks (4)"),
+    "configs": ("ddp2", {"kind": "differs"}, "different configs: optimizer.lr"),
+}
+
+
+def steps():
+    for layout in MANY:
+        yield {"run": layout, "layout": layout}
+        yield {"run": f"{layout}-unbroken", "layout": layout, **NOISY}
+        yield from ({"run": f"{layout}-broken", "layout": layout, "stop": [stop], **NOISY} for stop in (1, 10, 99))
+    for layout in DATA_PARALLEL:
+        yield {"run": f"{layout}-dropout", "layout": layout, "model": {"dropout": 0.2}}
+    for name, (layouts, arguments) in VARIANTS.items():
+        yield from ({"run": f"{layout}-{name}", "layout": layout, **arguments} for layout in layouts)
+    for run, (layout, kind) in HALF.items():
+        scaler = {"grad_scaler_args": {"init_scale": 2.0**18}} if kind == "fp16" else {}
+        yield {"run": run, "layout": layout, "trainer": {"max_iter": 10, "precision": kind, **scaler}}
+    for run, (layout, lengths) in UNEVEN.items():
+        arguments = {"layout": layout, "kind": "stream", "argument": lengths, "step": "mean_index", "trainer": SHORT}
+        yield from (
+            {"run": run + suffix, "stop": stop, **arguments} for suffix, stop in (("", []), ("-b", [3]), ("-b", []))
+        )
+    for run, ddp in STRICT_DDP.items():
+        arguments = {"layout": "ddp3", "model": {"all_used": True}, "trainer": {**SHORT, "ddp": ddp}}
+        yield from (
+            {"run": run + suffix, "stop": stop, **arguments} for suffix, stop in (("", []), ("-b", [3]), ("-b", []))
+        )
+    for run, (layout, arguments, _) in REFUSALS.items():
+        yield {"run": run, "layout": layout, **arguments}
+    for what, rank in (("signal", 0), ("signal", 1), ("clock", 1), ("ENOSPC", 1), ("EACCES", 0), ("nan", 1)):
+        for layout in ("ddp2", "fsdp2"):
+            trouble = {"kind": "trouble", "argument": [what, rank], "step": "maybe_nan"}
+            yield {
+                "run": f"{what}{rank}-{layout}",
+                "layout": layout,
+                "trainer": {**SHORT, "max_time_per_run": "1h"},
+                **trouble,
+            }
+    for layout in ("ddp2", "ddp3"):
+        yield {"run": f"{layout}-index", "layout": layout, "step": "mean_index", "trainer": {"max_iter": 1}}
+    yield {"run": "cache-run", "layout": "ddp2", "kind": "cache", "trainer": {"max_iter": 1}}
+    yield {
+        "run": "resized",
+        "layout": "ddp2",
+        "stop": [7],
+        "trainer": {"global_batch_size": None, "grad_accum_iter": 2},
+    }
+    yield {"run": "resized", "layout": "fsdp4", "trainer": {"global_batch_size": None, "grad_accum_iter": 2}}
+    yield from (
+        {"run": "recut", "layout": layout, "stop": [stop]}
+        for layout, stop in (("pp2", 5), ("tp2", 9), ("fsdp-tp", 14), ("pp4", 99))
+    )
+    for layout in ("fsdp2", "pp2"):
+        yield {
+            "run": f"warm-{layout}",
+            "layout": layout,
+            "kind": "warm",
+            "argument": "one.safetensors",
+            "trainer": SHORT,
+        }
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder, errors = tmp_path_factory.mktemp("ranks"), {}
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        train(make("one", "one"))
+        command("export", "one", "one.safetensors")
+        for count in (2, 3, 4):
+            errors |= on_ranks(count, [each for each in steps() if LAYOUTS[each["layout"]][0] == count])
+            if count == 2:
+                train(make("resized", "one", stop=[13], trainer={"global_batch_size": None, "grad_accum_iter": 2}))
+    return SimpleNamespace(folder=folder, errors=errors)
+
+
+@pytest.fixture
+def errors(launched, monkeypatch):
+    monkeypatch.chdir(launched.folder)
+    return launched.errors
+
+
+@functools.cache
+def alone(arguments):
+    run = f"alone-{abs(hash(arguments))}"
+    train(make(run, "one", **json.loads(arguments)))
+    return run
+
+
+def assert_as_on_one_process(run, tolerance=1e-5, **arguments):
+    reference = alone(json.dumps(arguments))
+    for flags in ([], ["--ema"]):
+        for name in (run, reference):
+            assert command("export", name, f"{name}.safetensors", *flags).code == 0
+        found, expected = (load_file(f"{name}.safetensors") for name in (run, reference))
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+    for row, expected in zip(history(run), history(reference), strict=True):
+        norms = [each.pop("grad_norm", 0) for each in (row, expected)]
+        assert row == pytest.approx(expected, abs=tolerance, rel=0)
+        assert norms[0] == pytest.approx(norms[1], rel=tolerance)
+
+
+def batch_of(layout):
+    return {"kind": "24"} if LAYOUTS[layout][0] == 3 else {}
+
+
+def test_only_what_should_fail_does(errors):
+    assert errors.keys() == {
+        *REFUSALS,
+        *(f"{what}-{layout}" for what in ("ENOSPC1", "EACCES0") for layout in ("ddp2", "fsdp2")),
+    }, errors
+
+
+@pytest.mark.parametrize("layout", MANY)
+def test_the_same_mathematics(errors, layout):
+    assert min(row.get("grad_norm", 9) for row in history(layout)[:6]) > 0.5  # Clipping is at work.
+    assert_as_on_one_process(layout, **batch_of(layout))
+
+
+@pytest.mark.parametrize("layout", DATA_PARALLEL)
+def test_the_same_dropout(errors, layout):
+    assert_as_on_one_process(f"{layout}-dropout", model={"dropout": 0.2}, **batch_of(layout))
+
+
+@pytest.mark.parametrize("layout", MANY)
+def test_a_resume_is_exact_with_batch_norm_and_state_that_differs_by_rank(errors, layout):
+    assert [each["start_iteration"] for each in report(f"{layout}-broken")["attempts"]] == [0, 1, 10]
+    assert_same_run(f"{layout}-broken", f"{layout}-unbroken")
+    assert len(report(f"{layout}-broken")["ranks"]) == LAYOUTS[layout][0]
+    last = (list_checkpoints(Path(f"{layout}-{each}/checkpoints"))[-1] for each in ("broken", "unbroken"))
+    buffers = [read_state(each, torch.device("cpu"), Reader(LAYOUTS[layout][0] - 1))["buffers"] for each in last]
+    torch.testing.assert_close(*buffers, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "layout"), [(name, layout) for name, each in VARIANTS.items() for layout in each[0]])
+def test_variants(errors, name, layout):
+    assert_as_on_one_process(f"{layout}-{name}", **VARIANTS[name][1])
+
+
+@pytest.mark.parametrize("run", HALF)
+def test_half_precision(errors, run):
+    reference = alone(json.dumps(next({"trainer": each["trainer"]} for each in steps() if each["run"] == run)))
+    assert [row.get("loss") for row in history(run)] == pytest.approx(
+        [row.get("loss") for row in history(reference)], rel=0.1
+    )
+    assert not torch.equal(state_of(run)["model"]["gain"], torch.tensor(0.5))
+    if HALF[run][1] == "fp16":
+        assert state_of(run)["scaler"]["scale"] < 2**18
+
+
+@pytest.mark.parametrize("run", STRICT_DDP)
+def test_ddp_without_the_search_for_unused_parameters_is_exact_too(errors, run):
+    assert_same_run(f"{run}-b", run)
+    assert_as_on_one_process(run, model={"all_used": True}, trainer=SHORT, kind="24")
+
+
+@pytest.mark.parametrize("run", ["resized", "recut"])
+def test_a_run_that_changes_its_layout(errors, run):
+    assert len(report(run)["attempts"]) == {"resized": 3, "recut": 4}[run]
+    assert_as_on_one_process(run)
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "pp2"])
+def test_a_warm_start_from_whole_weights(errors, layout):
+    assert_as_on_one_process(f"warm-{layout}", kind="warm", argument="one.safetensors", trainer=SHORT)
+
+
+@pytest.mark.parametrize(
+    ("run", "mean"),
+    [("ddp2-index", 3), ("ddp3-index", 3), *((run, (sum(each[1]) - 1) / 2) for run, each in UNEVEN.items())],
+)
+def test_validation_counts_each_sample_once(errors, run, mean):
+    assert history(run)[-1]["val_index"] == mean
+
+
+@pytest.mark.parametrize("run", UNEVEN)
+def test_ranks_with_streams_of_their_own_resume_exactly(errors, run):
+    assert_same_run(f"{run}-b", run)
+
+
+@pytest.mark.parametrize("run", REFUSALS)
+def test_refusals_reach_all_ranks_and_leave_nothing(errors, run):
+    assert [each.startswith("ConfigError") and REFUSALS[run][2] in each for each in errors[run]] == [True, True], (
+        errors[run]
+    )
+    assert not Path(run).exists()
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+class TestTroubleOnOneRank:
+    @pytest.mark.parametrize(
+        ("what", "reason"), [("signal0", "signal"), ("signal1", "signal"), ("clock1", "time_limit")]
+    )
+    def test_all_stop_at_one_iteration(self, errors, layout, what, reason):
+        summary = report(f"{what}-{layout}")
+        assert ([each["iterations"] for each in summary["ranks"]], summary["attempts"][0]["end_reason"]) == (
+            [4, 4],
+            reason,
+        )
+        assert saved_iterations(f"{what}-{layout}") == [2, 4]
+
+    @pytest.mark.parametrize(("what", "cause"), [("ENOSPC1", "rank 1: No space"), ("EACCES0", "rank 0: Permission")])
+    def test_all_learn_of_a_failed_save(self, errors, layout, what, cause):
+        assert [cause in each for each in errors[f"{what}-{layout}"]] == [True, True]
+        assert [path.name for path in Path(f"{what}-{layout}/checkpoints").iterdir()] == ["iter_000000002"]
+        assert command("checkpoints", f"{what}-{layout}", "--verify").code == 0
+
+    def test_all_skip_a_nan(self, errors, layout):
+        state = state_of(f"nan1-{layout}")
+        assert all(each.isfinite().all() for each in (*state["model"].values(), *state["ema"]["weights"].values()))
+        assert state["optimizers"]["default"]["state"]["head.bias"]["step"] == 5
+
+
+def test_rank_0_goes_first(errors):
+    assert Path("cache").read_text() == "01"
+
+
+def test_stage_lengths():
+    assert [stage_lengths(*each) for each in ((24, 4), (5, 2), (4, 4), (8, 8))] == [
+        [6, 7, 7, 4],
+        [2, 3],
+        [1] * 4,
+        [1] * 8,
+    ]
+
+
+def test_megatrons_config_gives_its_sizes():
+    sizes = SimpleNamespace(tensor_model_parallel_size=2, pipeline_model_parallel_size=4, context_parallel_size=1)
+    section = Config(model_parallel=sizes).model_parallel
+    assert (section.tensor_parallel_size, section.pipeline_parallel_size) == (2, 4)
+    sizes.context_parallel_size = 2
+    with pytest.raises(ConfigError, match="context_parallel_size"):
+        Config(model_parallel=sizes)
+
+
+def test_a_build_on_the_meta_device_never_loses_an_initialization_silently():
+    def scaled():
+        model = torch.nn.Linear(4, 1)
+        torch.nn.init.constant_(model.weight, 0.1)
+        return model
+
+    config = make("job", "one", parallel={"build_on_meta": True})
+    config.model = {"_target_": scaled}
+    with pytest.raises(ConfigError, match="_init_weights"):
+        train(config)
