@@ -189,8 +189,8 @@ def test_variants(errors, name, layout):
 @pytest.mark.parametrize("run", HALF)
 def test_half_precision(errors, run):
     reference = alone(json.dumps(next({"trainer": each["trainer"]} for each in steps() if each["run"] == run)))
-    assert [row.get("loss") for row in history(run)] == pytest.approx(
-        [row.get("loss") for row in history(reference)], rel=0.1
+    assert [row.get("loss", 0) for row in history(run)] == pytest.approx(
+        [row.get("loss", 0) for row in history(reference)], rel=0.1
     )
     assert not torch.equal(state_of(run)["model"]["gain"], torch.tensor(0.5))
     if HALF[run][1] == "fp16":

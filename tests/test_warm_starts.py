@@ -116,6 +116,14 @@ def test_a_changed_model_needs_consent_and_the_log_says_what_was_left_out(source
     assert "not in it: 4.weight, 4.bias; kept as built, of another shape: 3.weight, 3.bias" in capsys.readouterr().err
 
 
+def test_consent_to_a_misfit_is_used_up(source):
+    options = {"load_path": "source", "strict_resume": False, "allow_mismatched_size": True}
+    started("job", wider, stop=[3], **options)
+    started("job", wider, stop=[5], **options)
+    with pytest.raises(RefusedError, match="has acted once"):
+        started("job", **options)
+
+
 def test_weights_can_be_left_out_by_name(source):
     seen = started("job", wider, load_path="source", keys_not_to_resume=["model.3", "model.4.*"])
     assert torch.equal(seen.weights["0.bias"], source["model"]["0.bias"])

@@ -204,6 +204,30 @@ def test_a_machine_that_comes_back_follows_the_bucket_and_a_stranger_is_refused(
         train(mirrored(store, "stranger/job"))
 
 
+def test_a_machine_that_comes_back_ahead_of_the_bucket_does_not_undo_anothers_work(store, capsys):
+    train(mirrored(store, stop=[3]))
+    store.trouble = lambda method, path: method == "PUT" and "/checkpoints/" in path and 403
+    train(mirrored(store, stop=[10]))
+    store.trouble = lambda method, path: None
+    train(mirrored(store, "second/job", stop=[6]))
+    train(mirrored(store))
+    assert "another machine has gone on without" in capsys.readouterr().err
+    assert [each["start_iteration"] for each in report("job")["attempts"]] == [0, 3, 3, 6]
+    assert_as_unbroken()
+
+
+def test_a_store_that_has_gone_silent_does_not_hold_up_a_stop(store, capsys):
+    class Silence(Callback):
+        def on_attempt_start(self, ctx):
+            store.trouble = lambda method, path: awake.wait(120) and "drop"
+
+    awake, config = threading.Event(), mirrored(store, stop=[4], callback=Silence())
+    config.job.object_store.timeout = "2s"
+    assert train(config).status == "stopped"
+    awake.set()
+    assert "took more than 7 s" in capsys.readouterr().err
+
+
 def test_a_machine_that_has_been_replaced_stops_writing_to_the_bucket(store, capsys):
     class Replaced(Callback):
         def on_iteration_end(self, ctx):

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 _PASS_EVERY_SEC = 30.0
 _FIRST_RETRY_SEC = 1.0
 _LAST_TRIES = 3
+_SLOW_BYTES_PER_SEC = 2e6
 
 
 class ConflictError(RefusedError):
@@ -50,6 +51,17 @@ def check_lineage(remote: RemoteRun, folder: Path, own_attempt: int | None = Non
             f"another machine has gone on with {remote.url}, so {folder} no longer fits it; "
             "to go on from the bucket move that directory away, or else choose another job.s3_root"
         )
+
+
+def set_aside_superseded(folder: Path) -> None:
+    """Checkpoints that never reached the bucket, where another machine has since gone on from an earlier one."""
+    run = Run(folder)
+    others = [each for each in run.attempts() if HEARTBEAT in each.record and "start_iteration" in each.record]
+    for checkpoint in run.checkpoints():
+        since = [each for each in others if each.number > checkpoint.manifest.get("attempt", each.number)]
+        if any(each.record["start_iteration"] < checkpoint.iteration for each in since):
+            aside = checkpoint.path.rename(checkpoint.path.with_suffix(f".superseded{checkpoint.manifest['attempt']}"))
+            logger.warning("another machine has gone on without %s; it is now %s", checkpoint.path, aside.name)
 
 
 class Mirror:
@@ -95,19 +107,35 @@ class Mirror:
             logger.info("the mirror %s has caught up", self._remote.url)
         return True
 
-    def finish(self) -> None:
-        """Bring the bucket up to date, or raise. It may be called again."""
-        self.stop()
-        for tries in range(_LAST_TRIES):
-            began = time.monotonic()
-            if self._try():
-                return
-            if isinstance(self._error, ConflictError) or time.monotonic() - began > _PASS_EVERY_SEC:
-                break
-            time.sleep(_FIRST_RETRY_SEC * tries)
-        assert self._error is not None
+    def finish(self, silence_sec: float) -> None:
+        """Bring the bucket up to date, or raise. It may be called again.
+
+        It waits as long as a slow upload would take, so that a store that has gone silent cannot hold up a stop.
+        """
+        there = self._remote.checkpoints(self._store.folder)
+        waiting = sum(each.size_bytes for each in self._store.local() if each not in there)
+        patience = 2 * silence_sec + _LAST_TRIES * _FIRST_RETRY_SEC + waiting / _SLOW_BYTES_PER_SEC
+        if waiting:
+            logger.info("uploading to %s", self._remote.url, extra={"log_only": not self._config.verbose})
+        (timer := threading.Timer(patience, self._remote.bucket.close)).start()
+        try:
+            self.stop()
+            for tries in range(_LAST_TRIES):
+                if self._try():
+                    return
+                if isinstance(self._error, ConflictError) or timer.finished.wait(_FIRST_RETRY_SEC * tries):
+                    break
+            assert self._error is not None
+            cause = (
+                f"{self._remote.url} took more than {patience:.0f} s"
+                if timer.finished.is_set()
+                else _cause(self._error)
+            )
+        finally:
+            timer.cancel()
+            timer.join()
         raise OnwardError(
-            f"the mirror is behind: {_cause(self._error)}; the checkpoints are safe in {self._store.folder}, "
+            f"the mirror is behind: {cause}; the checkpoints are safe in {self._store.folder}, "
             "and the same command uploads them"
         )
 

@@ -41,7 +41,9 @@ def read_source(
             )
             if isinstance(found, Run):
                 if not found.checkpoints():
-                    raise RefusedError(f"checkpoint.load_path={location} has no checkpoint; {_REMEDY}")
+                    raise RefusedError(
+                        f"checkpoint.load_path={location} has no checkpoint{found.where_else()}; {_REMEDY}"
+                    )
                 found = first_good(found, found.checkpoints()[::-1], logger.warning)
             if isinstance(found, Checkpoint):
                 return read_with(checkpointer, found, device, reader)

@@ -33,6 +33,7 @@ class Store:
         self._local = list_checkpoints(folder)
         self._elsewhere = remote.checkpoints(folder) if remote else []  # They count for names and ranking too.
         self._planned: Checkpoint | None = None
+        self.unannounced: Checkpoint | None = None  # Callbacks have yet to see it, so it must stay on the disk.
         self._in_use: Checkpoint | None = None
         self._complaints: list[str] = []
         self._damaged: list[Checkpoint] = []
@@ -111,12 +112,13 @@ class Store:
     def would_rank(self, score: float) -> bool:
         return retention.would_rank(score, self._known(), self._config)
 
-    def plan(self, iteration: int, metrics: dict[str, float], permanent: bool) -> Checkpoint:
+    def plan(self, iteration: int, attempt: int, metrics: dict[str, float], permanent: bool) -> Checkpoint:
         """The checkpoint that is to be committed next. It counts for the ranking from now on."""
         earlier = [each for each in self._known() if each.iteration == iteration]
         manifest = {
             "format": FORMAT,
             "iteration": iteration,
+            "attempt": attempt,
             "saved_at": time.time(),
             "permanent": permanent or any(each.manifest.get("permanent") for each in earlier),
             "metrics": metrics,
@@ -139,15 +141,16 @@ class Store:
             sync_directory(self.folder)
             sync_directory(self.folder.parent)
         except OSError as error:
+            named = f" ({error.filename})" if error.filename and str(scratch) not in str(error.filename) else ""
             raise OnwardError(
-                f"cannot save {planned.path}: {error.strerror or error}; "
-                "earlier checkpoints are intact, so fix that and run the same command again"
+                f"cannot save {planned.path}: {error.strerror or error}{named}; "
+                "nothing has been pruned, so fix that and run the same command again"
             ) from None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         with self._lock:
             self._local.append(checkpoint := planned.having(manifest))
-            self._planned = None
+            self._planned, self.unannounced = None, checkpoint
         return checkpoint
 
     @contextlib.contextmanager
@@ -174,7 +177,7 @@ class Store:
     def evict(self, checkpoint: Checkpoint) -> None:
         """Remove the local copy of one that the mirror has."""
         with self._lock:
-            if checkpoint not in self._local:
+            if checkpoint not in self._local or checkpoint == self.unannounced:
                 return
             self._local.remove(checkpoint)
             self._elsewhere.append(checkpoint)

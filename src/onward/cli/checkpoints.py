@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onward.cli.shared import JsonOption, RunArgument, where_else
+from onward.cli.shared import JsonOption, RunArgument
 from onward.report.wording import moment, printable, size
 from onward.runs.files import to_json
 
@@ -28,7 +28,7 @@ def checkpoints(
         best = best_of(found)
         entries = [_entry(opened, each, each == best, verify) for each in found]
         entries = [entry for entry, each in zip(entries, found, strict=True) if opened.has(each)]
-        hint = where_else(opened)
+        hint = opened.where_else()
     if as_json:
         print(to_json(entries, indent=2))
     elif entries:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onward.cli.shared import RunArgument, where_else
+from onward.cli.shared import RunArgument
 from onward.errors import RefusedError
 from onward.report.wording import printable
 from onward.runs.checkpoints import Checkpoint, best_of
@@ -48,7 +48,7 @@ def _warn(message: str) -> None:
 def _candidates(opened: Run, best: bool, iteration: int | None) -> list[Checkpoint]:
     found, run = opened.checkpoints(), opened.location
     if not found:
-        raise RefusedError(f"{run} has no checkpoint{where_else(opened) or '; train it until it has saved one'}")
+        raise RefusedError(f"{run} has no checkpoint{opened.where_else() or '; train it until it has saved one'}")
     if best:
         if (chosen := best_of(found)) is None:
             raise RefusedError(f"no checkpoint of {run} has a score for checkpoint.monitor; leave out --best")

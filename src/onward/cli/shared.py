@@ -11,16 +11,10 @@ import typer
 
 from onward.errors import RefusedError
 from onward.report.wording import printable
-from onward.runs.directory import LOCK, MARKER, RANKS, Run
+from onward.runs.directory import LOCK, MARKER, RANKS
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the s3:// URL of one.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def where_else(run: Run) -> str:
-    """For a message about a run without checkpoints, which `checkpoint.keep_local=false` makes."""
-    url = next((each.record["mirror"] for each in reversed(run.attempts()) if each.record.get("mirror")), None)
-    return f" here; try its mirror, {url}" if url and url != run.location else ""
 
 
 def write_output(run: Path, out: Path, pieces: Iterable[str]) -> None:

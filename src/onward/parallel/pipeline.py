@@ -31,7 +31,8 @@ class StageDone(GeneratorExit):
 class _StandIn(nn.Module):
     def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
         super().__init__()
-        vars(self).update({key: value for key, value in vars(layer).items() if not key.startswith("_")})
+        # The model's code may read a layer's settings.
+        vars(self).update({key: each for key, each in vars(layer).items() if key[0] != "_" and not callable(each)})
         self._answer = answer
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,11 @@ class Run:
     def checkpoints(self) -> list[Checkpoint]:
         return list_checkpoints(self.checkpoints_path)
 
+    def where_else(self) -> str:
+        """For a message about a run without checkpoints, which `checkpoint.keep_local=false` makes."""
+        url = next((each.record["mirror"] for each in reversed(self.attempts()) if each.record.get("mirror")), None)
+        return f" here (try its mirror, {url})" if url and url != self.location else ""
+
     def place_of(self, checkpoint: Checkpoint) -> str:
         return str(checkpoint.path.absolute())
 

@@ -195,6 +195,8 @@ class _Life:
         job.hooks.fire("on_attempt_end")
         if job.logbook.due:
             job.logbook.write()
+        if reason != "finished":
+            stopper.warn_of_overrun()
         if self._site.mirror is not None:
             with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
                 self._finish_mirror()
@@ -204,7 +206,6 @@ class _Life:
         if reason == "finished":
             logger.info("finished at iteration %d", ctx.iteration)
         else:
-            stopper.warn_of_overrun()
             why = {"time_limit": f"the time limit of {stopper.detail}", "signal": stopper.detail}.get(reason, "request")
             logger.info("stopped by %s and saved at iteration %d; run it again to go on", why, ctx.iteration)
         return reason
@@ -214,7 +215,9 @@ class _Life:
         if (
             config.on
             and job.ctx.rank == 0
-            and not (path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.jit.pt").exists()
+            and not (
+                path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.jit.pt"
+            ).exists()
         ):
             with job.averaged():
                 write_traced(job.model, config, path)
@@ -223,7 +226,7 @@ class _Life:
     def _finish_mirror(self) -> None:
         if self._site.mirror is not None and self._mirror_error is None:
             try:
-                self._site.mirror.finish()
+                self._site.mirror.finish(self._site.timeout_sec)
             except OnwardError as error:
                 self._mirror_error = error
 

@@ -68,6 +68,7 @@ class Job:
             named = {own_name(name): each for name, each in self.model.named_parameters(remove_duplicate=False)}
             self.ema = Ema(config.trainer.ema, named, [stepper.optimizer for stepper in steppers])
         self.checkpointer = build_checkpointer(config.checkpoint.type)
+        self.used_permissions: set[str] = set()  # Options that have let a misfit pass, and will not again.
         self.origin = 0  # The iteration at which the run began.
         self.ctx = Context(
             config=config,
@@ -117,7 +118,7 @@ class Job:
                 "iteration": self.ctx.iteration,
                 "layout": str(self.layout.shape),
                 "origin": self.origin,
-                "options": one_time_options(self.ctx.config.checkpoint),
+                "options": [*one_time_options(self.ctx.config.checkpoint), *sorted(self.used_permissions)],
                 "micro_batches": self.sizes.micro_batches,
                 "validations": vars(self.validations),
                 "metrics": self.logbook.latest(),

@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.checkpoint.weights import Fit, fit_weights, load_weights
@@ -15,6 +15,8 @@ from onward.train.job import Job, Validations, one_time_options
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 8
+_REINIT = "allow_optimizer_reinit_on_mismatch"
+_PERMISSIONS = ("strict_resume", "allow_mismatched_size", _REINIT)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Choice:
     ema_to_weights: bool
     source: str  # For messages.
     way_out: str
+    spent: tuple[str, ...] = ()  # Options that have acted on this run already.
 
     @classmethod
     def for_resume(cls, config: CheckpointConfig, state: dict[str, Any]) -> "Choice":
@@ -34,7 +37,8 @@ class Choice:
                 "checkpoint.keys_not_to_resume=[trainer] would set this run back to iteration 0; "
                 "start a new run with another job.name and checkpoint.load_path"
             )
-        return cls._of(frozenset(PARTS), fresh, "this run's checkpoint", "start a new run with another job.name")
+        choice = cls._of(frozenset(PARTS), fresh, "this run's checkpoint", "start a new run with another job.name")
+        return replace(choice, spent=tuple(state["progress"]["options"]))
 
     @classmethod
     def for_warm_start(cls, config: CheckpointConfig, state: dict[str, Any]) -> "Choice":
@@ -50,9 +54,26 @@ class Choice:
         patterns = tuple(each.removeprefix("model.") for each in options if each.startswith("model."))
         return cls(parts.difference(options), patterns, "load_ema_to_reg" in options, source, way_out)
 
+    def advice(self, option: str, setting: str) -> str:
+        once = " (it has acted once; to renew it, first save the unchanged job without it)" * (option in self.spent)
+        return f"checkpoint.{setting}{once}, or {self.way_out}"
+
+
+def _permitted(job: Job, choice: Choice, option: str) -> bool:
+    if allowed := _is_given(job.ctx.config.checkpoint, option) and option not in choice.spent:
+        job.used_permissions.add(option)
+    return allowed
+
+
+def _is_given(config: CheckpointConfig, option: str) -> bool:
+    return bool(getattr(config, option)) != (option == "strict_resume")
+
 
 def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice: Choice) -> None:
     parts, ctx = set(choice.parts), job.ctx
+    job.used_permissions = {
+        each for each in _PERMISSIONS if each in choice.spent and _is_given(ctx.config.checkpoint, each)
+    }
     if "data" in parts:
         _check_data(job, state["progress"], choice)
     notes: list[str] = []
@@ -75,10 +96,13 @@ def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice:
     elif job.ema is not None:
         job.ema.restart()
         notes += ["the EMA starts from these weights"]
+    elif "ema" in parts and state["ema"]:
+        logger.warning("%s has an EMA, and trainer.ema is off, so later checkpoints will have none", choice.source)
     if "callbacks" in parts:
         job.hooks.load_state_dict(state["callbacks"])
     if notes or parts != set(PARTS) or ctx.config.checkpoint.load_path == choice.source:
-        loaded, left = ([part for part in PARTS if (part in parts) == wanted] for wanted in (True, False))
+        known = [part for part in PARTS if part != "ema" or (job.ema is not None and state.get("ema"))]
+        loaded, left = ([part for part in known if (part in parts) == wanted] for wanted in (True, False))
         summary = [f"loaded {', '.join(loaded) or 'nothing'} from {choice.source}", *notes]
         logger.info("%s", "; ".join([*summary, f"left out {', '.join(left)}"] if left else summary))
 
@@ -88,7 +112,7 @@ def _check_data(job: Job, progress: dict[str, Any], choice: Choice) -> None:
         if (then := progress["data"].get(what)) != now:
             raise RefusedError(
                 f"the {what} was {then} and is now {now}, which breaks the data order of {choice.source}; change it "
-                f"back, start the data anew with 'checkpoint.keys_not_to_resume=[data]', or {choice.way_out}"
+                f"back, start the data anew with {choice.advice('data', 'keys_not_to_resume=[data]')}"
             )
     if progress["layout"] != str(job.layout.shape):
         logger.info("this was saved by %s, so sums come in another order from here on", progress["layout"])
@@ -101,7 +125,7 @@ def _named(keys: list[str]) -> str:
 
 
 def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: list[str]) -> Fit:
-    config, saved = job.ctx.config.checkpoint, state["model"]
+    saved = state["model"]
     if choice.ema_to_weights:
         if not state.get("ema"):
             raise RefusedError(f"{choice.source} has no EMA; drop checkpoint.load_ema_to_reg")
@@ -114,13 +138,16 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
         matches = functools.partial(_matches, pattern=pattern)
         if not fit.leave_out(matches) and not any(map(matches, job.layout.elsewhere)):
             raise RefusedError(f"checkpoint.keys_not_to_resume: model.{pattern} names no weight; correct it")
-    if (fit.missing or fit.unexpected) and config.strict_resume:
+    if not fit.loadable and not fit.misshapen and fit.missing:
+        raise RefusedError(
+            f"no weight of {choice.source} fits the model: it has {_named(fit.unexpected[:2])}, and the model has "
+            f"{_named(fit.missing[:2])}; rename its keys, or {choice.way_out}"
+        )
+    if (fit.missing or fit.unexpected) and not _permitted(job, choice, "strict_resume"):
         found = f"{fit.missing[0]} is new" if fit.missing else f"{fit.unexpected[0]} is gone"
         raise _misfit(found, "strict_resume=false", choice)
-    if fit.misshapen and not config.allow_mismatched_size:
+    if fit.misshapen and not _permitted(job, choice, "allow_mismatched_size"):
         raise _misfit(next(iter(fit.misshapen.values())), "allow_mismatched_size=true", choice)
-    if not fit.loadable:
-        raise RefusedError(f"no weight of {choice.source} fits the model; check its key names, or {choice.way_out}")
     load_weights(job.model, fit.loadable)
     if "trainer" in choice.parts and state["progress"]["layout"] == str(job.layout.shape):
         load_weights(job.model, {key: each for key, each in state["buffers"].items() if key in fit.loadable})
@@ -141,7 +168,7 @@ def _matches(key: str, pattern: str) -> bool:
 def _misfit(found: str, option: str, choice: Choice) -> RefusedError:
     return RefusedError(
         f"the model does not fit {choice.source}: {found}; undo the change to the model, "
-        f"load the rest with checkpoint.{option}, or {choice.way_out}"
+        f"load the rest with {choice.advice(option.partition('=')[0], option)}"
     )
 
 
@@ -155,10 +182,10 @@ def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choic
         else:
             misfit = stepper.misfit(own) or ""
         if misfit and with_state:
-            if not ctx.config.checkpoint.allow_optimizer_reinit_on_mismatch:
+            if not _permitted(job, choice, _REINIT):
                 raise RefusedError(
                     f"{misfit}, so the saved state does not fit; change that back, "
-                    f"set checkpoint.allow_optimizer_reinit_on_mismatch=true, or {choice.way_out}"
+                    f"set {choice.advice(_REINIT, f'{_REINIT}=true')}"
                 )
             logger.warning("%s, so it starts without its saved state", misfit)
             notes.append(f"the optimizer {stepper.name!r} starts anew")

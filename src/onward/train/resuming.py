@@ -11,12 +11,14 @@ from onward import telemetry
 from onward.checkpoint.custom import read_with
 from onward.checkpoint.sources import read_source
 from onward.checkpoint.store import Store
+from onward.config.checks import PARTS
 from onward.config.describe import differences
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.bucket import Bucket
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Claim, Seat
+from onward.runs.remote import HEARTBEAT
 from onward.train.job import Job
 from onward.train.restoring import Choice, restore
 
@@ -37,8 +39,8 @@ def find_checkpoint(claim: Claim | Seat, store: Store, must: bool) -> Checkpoint
             return store.newest_good()
     if any(attempt.record.get("has_saved") for attempt in claim.earlier):
         raise RefusedError(
-            f"{claim.run.checkpoints_path} holds no checkpoint, though this run has saved before; "
-            "restore it, or start anew with another job.name"
+            f"{claim.run.checkpoints_path} holds no checkpoint{claim.run.where_else()}, "
+            "though this run has saved before; restore it or give its job.s3_root, or start anew with another job.name"
         )
     if must:
         raise RefusedError(
@@ -70,7 +72,12 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
 def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
     with telemetry.checkpoint_load(), job.layout.world.together():
         state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
-        restore(job, state, checkpoint.metrics, Choice.for_resume(job.ctx.config.checkpoint, state))
+        restore(job, state, checkpoint.metrics, choice := Choice.for_resume(job.ctx.config.checkpoint, state))
+    if job.finished and (choice.patterns or choice.ema_to_weights or len(choice.parts) < len(PARTS)):
+        raise RefusedError(
+            f"{job.ctx.run_dir} has reached its length, so leaving out or swapping state would train nothing; "
+            "drop that option, or raise trainer.max_iter"
+        )
     if job.finished and job.validations.last_iteration != job.ctx.iteration:
         job.validations.owed = True
     if previous is None:
@@ -84,6 +91,12 @@ def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_te
         )
     for key, change in changes.items():
         logger.info("changed since the last attempt: %s: %s", key, change)
+    if "job.run_dir" in changes and HEARTBEAT in previous.record:
+        logger.warning(
+            "this goes on with the run in %s, whose job.run_dir was another (%s); if it is another run, stop it, "
+            "and give it another last part of job.run_dir or another job.s3_root",
+            *(previous.record.get("mirror"), changes["job.run_dir"]),
+        )
     threads = previous.record.get("threads")
     if job.ctx.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
         logger.warning(

@@ -122,7 +122,7 @@ class Saver:
                 raise OnwardError(str(error)) from None
             self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
-            planned = self._store.plan(iteration, scores, self._permanent)
+            planned = self._store.plan(iteration, self._attempt.number, scores, self._permanent)
             write = _Write(self, planned, self._stager.stage(snapshot) if in_background else snapshot, began)
             write.start() if in_background else write.run()
             self._write, write.blocked_sec = write, time.perf_counter() - began
@@ -171,7 +171,8 @@ class Saver:
         )
         job.ctx.last_checkpoint = write.planned.path
         job.hooks.fire("on_checkpoint_saved")
-        if self._mirror is not None:  # Only now, since it may remove the local copy.
+        self._store.unannounced = None
+        if self._mirror is not None:
             self._mirror.wake()
 
     def wind_up(self, at_once: bool) -> None:

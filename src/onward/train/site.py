@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from onward.checkpoint.mirror import Mirror, check_lineage
+from onward.checkpoint.mirror import Mirror, check_lineage, set_aside_superseded
 from onward.checkpoint.store import Store
 from onward.config.sections import Config, run_path, run_url
 from onward.config.units import parse_duration
@@ -12,7 +12,7 @@ from onward.errors import RefusedError
 from onward.parallel.world import World
 from onward.runs.bucket import Bucket, BucketError
 from onward.runs.checkpoints import list_checkpoints
-from onward.runs.directory import Claim, Seat, claim_next_version
+from onward.runs.directory import MARKER, Claim, Seat, claim_next_version
 from onward.runs.remote import RemoteRun
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Site:
         self._config, self._leads = config, world.rank == 0
         self._bucket: Bucket | None = None
         self._listed: RemoteRun | None = None
+        self.timeout_sec = parse_duration(config.job.object_store.timeout).total_seconds()
         self.url = run_url(config.job)
         try:
             attempt = world.lead(self._lead)
@@ -52,7 +53,7 @@ class Site:
     def connect(self) -> Bucket:
         if self._bucket is None:
             store = self._config.job.object_store
-            self._bucket = Bucket(store.endpoint, store.credentials, parse_duration(store.timeout).total_seconds())
+            self._bucket = Bucket(store.endpoint, store.credentials, self.timeout_sec)
         return self._bucket
 
     def _claim(self, path: Path) -> Claim:
@@ -73,6 +74,8 @@ class Site:
             remote.refresh()
             check_lineage(remote, path)
             remote.pull_records(path, skip=re.compile("^exports/"))
+            if remote.sizes and (path / MARKER).exists():
+                set_aside_superseded(path)
         except BucketError as error:
             if not list_checkpoints(path / "checkpoints"):
                 raise _unreachable(error) from None
