@@ -25,7 +25,7 @@ from onward.recipes import gpt
 from onward.recipes.gpt.model import GPT, decay_matrices_only, step
 from onward.recipes.gpt.text import TrainingWindows, alphabet_of
 
-ROUNDS, WARM_UP, TIMED = 11, 5, 30
+ROUNDS, WARM_UP, TIMED = 21, 4, 20
 
 
 def by_hand(kind):

@@ -122,6 +122,14 @@ class Trouble(Callback):
             Trouble.errno = getattr(errno, self.what)
 
 
+def asks(model, batch, ctx):
+    if (ctx.rank, ctx.training, ctx.iteration) == (1, True, 4):
+        ctx.request_save()
+    if (ctx.rank, ctx.training, ctx.iteration) == (1, True, 7):
+        signal.raise_signal(signal.SIGTERM)
+    return weighted(model, batch)
+
+
 def maybe_nan(model, batch):
     return by_parts(model, batch) * (float("nan") if getattr(Trouble, "now", None) == "nan" else 1)
 
@@ -146,7 +154,7 @@ def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=
     ranks, of_trainer, of_parallel = LAYOUTS[layout]
     fields = {"clip_grad_norm": 0.5, "global_batch_size": 24 if ranks == 3 or kind == "24" else 8, "ema": {"beta": 0.8}}
     fields |= {"validation_iter": 10, "max_iter": 20, **of_trainer, **(trainer or {})}
-    config = job(run, batch=2, callbacks={"stop": StopAt(*stop)}, **fields)
+    config = job(run, batch=2, callbacks={"stop": StopAt(*stop) if stop else None}, **fields)
     config.model, config.step = L(Stack)(**(model or {})), globals()[step or "weighted"]
     config.optimizer.lr, config.dataloader_val.dataset.length = 3e-3, 7 + bool(model and model.get("batch_norm"))
     config.model_parallel = {

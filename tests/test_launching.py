@@ -159,9 +159,9 @@ def test_with_the_variables_of_srun_and_a_straggler():
 @pytest.fixture
 def nodes():
     """Two network namespaces with a cable between them. Gives a function that runs Python in one."""
-    if subprocess.run(["unshare", "-rn", "true"], capture_output=True, check=False).returncode and not os.environ.get(
-        "CI"
-    ):
+    if subprocess.run(
+        ["unshare", "-rn", "ip", "link"], capture_output=True, check=False
+    ).returncode and not os.environ.get("CI"):
         pytest.skip("needs network namespaces")
     holders = []
 

@@ -87,6 +87,7 @@ def steps():
             }
     for layout in ("ddp2", "ddp3"):
         yield {"run": f"{layout}-index", "layout": layout, "step": "mean_index", "trainer": {"max_iter": 1}}
+    yield from ({"run": "asks", "layout": "ddp2", "step": "asks"} for _ in range(2))
     yield {"run": "cache-run", "layout": "ddp2", "kind": "cache", "trainer": {"max_iter": 1}}
     yield {
         "run": "resized",
@@ -258,6 +259,12 @@ class TestTroubleOnOneRank:
         state = state_of(f"nan1-{layout}")
         assert all(each.isfinite().all() for each in (*state["model"].values(), *state["ema"]["weights"].values()))
         assert state["optimizers"]["default"]["state"]["head.bias"]["step"] == 5
+
+
+def test_without_callbacks_one_ranks_request_and_signal_still_count_in_their_iteration(errors):
+    assert [each["end_iteration"] for each in report("asks")["attempts"]] == [8, 20]
+    assert "saved iteration 5 " in Path("asks/attempts/0001/rank0.log").read_text()
+    assert_same_run("asks", "ddp2")
 
 
 def test_rank_0_goes_first(errors):

@@ -290,3 +290,22 @@ def test_deterministic_holds_during_the_run_only():
     config.step = lambda model, batch: {"loss": step(model, batch), "on": torch.are_deterministic_algorithms_enabled()}
     assert train(config).metrics["on"] == 1
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_channels_last_and_cudnn_settings_apply_and_resume_exactly():
+    seen = set()
+
+    def images(model, batch):
+        seen.add((model[0].weight.is_contiguous(), batch.is_contiguous(), torch.backends.cudnn.benchmark))
+        return model(batch).square().mean()
+
+    for name, length in (("reference", 6), ("job", 3), ("job", 6)):
+        config = job(
+            name, max_iter=length, memory_format="channels_last", cudnn={"benchmark": True}, run_validation=False
+        )
+        config.model, config.step = L(lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2)))(), images
+        config.optimizer.fused, config.scheduler = True, None
+        config.dataloader_train = [torch.arange(96.0).view(2, 3, 4, 4).sin()]
+        train(config)
+    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=0)
+    assert (seen, torch.backends.cudnn.benchmark) == ({(False, False, True)}, False)

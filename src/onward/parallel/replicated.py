@@ -1,8 +1,9 @@
 """Plain data parallelism, through torch's DDP."""
 
 import contextlib
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onward.parallel.layout import Scalar, Work
 from onward.parallel.many import Caller, ManyRanks, factor_of
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """For native code, which Python's warnings filter does not reach."""
+    saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(nowhere)
 
 
 class Replicated(ManyRanks):
@@ -52,12 +66,13 @@ class Replicated(ManyRanks):
                     static_graph=config.static_graph,
                 ),
             )
-        if not self._finds_unused:
-            # Then DDP regroups its buckets after its first passes, which changes the order of the sums.
-            # A resumed run must have the same from its first iteration on, so those passes are made-up ones.
-            for _ in range(3):
-                self._wrapper(self._nothing).backward()
-            self._caller.zero_grad()
+        # Unless it looks for unused parameters, DDP regroups its buckets after its first passes, which changes
+        # the order of the sums. A resumed run must have the same throughout, so those passes are made-up ones.
+        for _ in range(1 if self._finds_unused else 3):
+            with _without_stderr():  # DDP advises against the search, once, when it has found nothing.
+                loss = self._wrapper(self._nothing)
+            loss.backward()
+        self._caller.zero_grad()
         return self._wrapper
 
     def _nothing(self) -> Tensor:

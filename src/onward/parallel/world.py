@@ -39,6 +39,17 @@ class World:
         """Each flag is raised on all ranks if it is on any."""
         return flags if self.size == 1 else tuple(map(bool, self.most(*flags)))
 
+    def agree_later(self, *flags: bool) -> Callable[[], tuple[bool, ...]]:
+        """The same, without waiting until the answer is asked for."""
+        values = torch.tensor(flags, dtype=torch.int64, device="cpu")
+        work: Any = dist.all_reduce(values, dist.ReduceOp.MAX, self._group, async_op=True)
+
+        def answer() -> tuple[bool, ...]:
+            work.wait()
+            return tuple(map(bool, values.tolist()))
+
+        return answer
+
     def most(self, *numbers: int) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         if self.size > 1:

@@ -11,6 +11,7 @@ from onward.telemetry.names import Name
 from onward.telemetry.phases import Iteration
 from onward.telemetry.session import active
 from onward.telemetry.spans import timed_span
+from onward.train.accord import Accord
 from onward.train.flops import FlopCounter
 from onward.train.job import Job
 from onward.train.parts import SINGLE
@@ -25,6 +26,7 @@ _FORWARD = Name.MODEL_FORWARD.value
 class Loop:
     def __init__(self, job: Job, saver: Saver) -> None:
         self._job, self._saver, self._config = job, saver, job.ctx.config.trainer
+        self._accord = Accord(job, saver)
         self._display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
         every = self._config.validation_iter
         self._validate_every = None if every is None else Period.parse(every)
@@ -40,17 +42,12 @@ class Loop:
             job.hooks.fire("on_attempt_start")
             # What a stop had cut off counts as this attempt's progress; the validation before training does not.
             job.stopper.progressed = self._validate_if_owed() and job.ctx.iteration > 0
-            while self._goes_on():
+            validated = False
+            while self._accord.goes_on(validated):
                 self._iterate(batches)
+                validated = job.validations.owed
                 self._validate_if_owed()
             saver.save_and_wait()
-
-    def _goes_on(self) -> bool:
-        """Saves if that is due. Ranks agree on both in one collective."""
-        job, saver, agree = self._job, self._saver, self._job.layout.world.agree
-        wishes = agree(*saver.wishes(), *job.stopper.wishes())
-        stop = agree(*job.stopper.wishes()) if saver.grant(*wishes[:3]) else wishes[3:]  # A save takes time.
-        return not job.finished and not job.stopper.grant(*stop)
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
@@ -115,6 +112,8 @@ class Loop:
         with timed_span(_FORWARD):
             outcome = job.step.train(batch, self._number(index))
         job.logbook.note_outcome(outcome)
+        if index == self._count - 1:
+            self._accord.ask_early()
         return outcome
 
     def _rates(self) -> dict[str, float]:

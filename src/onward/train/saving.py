@@ -59,7 +59,8 @@ class Saver:
         self._interval_sec = math.inf if interval is None else parse_duration(interval).total_seconds()
         self._warn_of_monitor = config.monitor != "val_loss"
         self._last_save = time.perf_counter()
-        self._wanted = self._permanent = False
+        self._wanted = False  # By this rank alone.
+        self._scheduled = self._permanent = False
         self._stager, self._session = Stager(), active.session
         self._ranks = job.layout.world.background
         self._write: _Write | None = None  # In flight.
@@ -69,8 +70,8 @@ class Saver:
         position = (job.ctx.iteration, epoch_before, job.ctx.epoch)
         self.changed = True
         self._permanent = self._keep_every is not None and self._keep_every.fires(*position)
-        self._wanted = self._permanent or (self._every is not None and self._every.fires(*position))
-        self._wanted |= job.ctx.iteration - job.origin == self._config.early_sanity_check
+        self._scheduled = self._permanent or (self._every is not None and self._every.fires(*position))
+        self._scheduled |= job.ctx.iteration - job.origin == self._config.early_sanity_check
 
     def note_validation(self) -> None:
         self.changed = True
@@ -98,7 +99,7 @@ class Saver:
         if done:
             self._conclude()
         # The clock can wait for a save in flight; a period or a request names its iteration.
-        if due := wanted or (overdue and not writing):
+        if due := wanted or self._scheduled or (overdue and not writing):
             self._save(in_background=self._config.async_save and not self._job.finished)
         return done or due
 
@@ -108,7 +109,7 @@ class Saver:
 
     def _save(self, in_background: bool) -> None:
         job, iteration = self._job, self._job.ctx.iteration
-        self._wanted = job.ctx._save_requested = False
+        self._wanted = self._scheduled = job.ctx._save_requested = False
         if not self.changed:
             return
         self._wait()

@@ -42,9 +42,9 @@ class Stopper:
         else:
             self.iteration_sec = max(seconds, _FORGET * (self.iteration_sec or 0))
 
-    def wishes(self) -> tuple[bool, ...]:
-        """This rank's reasons to stop before another iteration."""
-        return self._wishes(self.iteration_sec or self._first_sec or 0, self.requested)
+    def wishes(self, iterations: int) -> tuple[bool, ...]:
+        """This rank's reasons to stop before another iteration. `iterations` is how many the time left must cover."""
+        return self._wishes(iterations * (self.iteration_sec or self._first_sec or 0), self.requested)
 
     def during_validation(self, batch_sec: float) -> bool:
         """Whether to stop now; a collective. A request waits, as stopping comes after validation."""
