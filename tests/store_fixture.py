@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,14 +10,25 @@ from pathlib import Path
 from helpers import launch, write_job
 
 from onward.runs.directory import FORMAT
+from onward.telemetry import journal
 
 TESTS = Path(__file__).parent.absolute()
+
+
+def scrubbed(records):
+    return re.sub(rb'"host":"[^"]*"', b'"host":"localhost"', re.sub(rb'File \\"[^"]*/', rb'File \\"', records))
 
 
 def forget_this_machine(attempt):
     record = json.loads((attempt / "attempt.json").read_text())
     record.update(host="localhost", directory=".", command=["onward", *record["command"][1:]])
     (attempt / "attempt.json").write_text(json.dumps(record, indent=1) + "\n")
+    path = attempt / "rank0.journal"
+    with path.open("rb") as file:
+        frames = list(journal._frames(file, path.stat().st_size))
+    path.write_bytes(
+        b"".join(journal._frame(kind, scrubbed(data) if kind == journal.RECORDS else data) for kind, data in frames)
+    )
     lines = (attempt / "rank0.log").read_text().splitlines(keepends=True)
     (attempt / "rank0.log").write_text("".join(line for line in lines if not line.startswith(" ")))
 

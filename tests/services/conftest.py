@@ -92,7 +92,7 @@ class Forwarder(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         if status:
-            code = {503: "SlowDown", 403: "AccessDenied"}[status]
+            code = {500: "InternalError", 503: "SlowDown", 403: "AccessDenied"}[status]
             data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
             headers = [("Content-Length", len(data))]
         else:

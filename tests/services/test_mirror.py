@@ -1,7 +1,9 @@
 """Mirroring a run to S3."""
 
+import contextlib
 import itertools
 import json
+import random
 import shutil
 import subprocess
 import threading
@@ -29,6 +31,7 @@ from safetensors.torch import load_file
 
 from onward import Callback, OnwardError, RefusedError
 from onward import LazyCall as L
+from onward.runs.bucket import Bucket
 
 pytestmark = pytest.mark.services
 
@@ -138,6 +141,15 @@ def test_training_goes_on_while_the_store_is_away_and_the_mirror_catches_up(stor
     assert caplog.text.count("catches up when it can") == 1
     assert saved_iterations(f"{store.root}/job") == [8, 12]
     assert_as_unbroken()
+
+
+@pytest.mark.parametrize("trouble", ["drop", 500, 503])
+def test_retries_draw_nothing_from_the_global_generator(store, trouble):
+    troubles = iter([trouble] * 2)
+    store.trouble, before = lambda method, path: next(troubles, None), random.getstate()
+    with contextlib.closing(Bucket(store.endpoint)) as bucket:
+        assert bucket.read("s3://runs/up") == b"1"
+    assert random.getstate() == before
 
 
 def test_a_lasting_failure_prunes_nothing_there_and_the_same_command_catches_up(store):

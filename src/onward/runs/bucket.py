@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ SCHEME = "s3://"
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 9000
 _PARTS_AT_ONCE = 4
+_TRIES = 4
 _CREDENTIALS = {"aws_access_key_id": "key", "aws_secret_access_key": "secret", "aws_session_token": "token"}
 
 
@@ -51,20 +53,34 @@ class Bucket:
         if region := given.get("region_name") or given.get("region"):
             options["client_kwargs"] = {"region_name": region}
         patience = {"connect_timeout": timeout_sec, "read_timeout": timeout_sec}
-        options["config_kwargs"] = {**patience, "retries": {"mode": "standard", "total_max_attempts": 3}}
+        # botocore's own retries draw their jitter from Python's global generator, in a way that cannot be diverted.
+        options["config_kwargs"] = {**patience, "retries": {"mode": "standard", "total_max_attempts": 1}}
         self._fs = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True, use_listings_cache=False, **options)
-        self._fs.retries = 2  # Each of its tries is three of botocore's.
+        self._fs.retries = _TRIES  # For timeouts, lost connections and throttling.
+        self._timeout_sec = timeout_sec
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=own_randomness()(self._loop.run_forever), name="onward-s3", daemon=True)
         self._thread.start()
         self._lock, self._closed = threading.Lock(), False
 
-    def _run(self, what: str, work: Coroutine[Any, Any, _T]) -> _T:
+    async def _persisting(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        """For the failures that s3fs does not try again, such as a server's internal error."""
+        began = time.monotonic()
+        for tries in range(1, _TRIES):
+            try:
+                return await work()
+            except Exception as error:
+                lasting = isinstance(error, FileNotFoundError | PermissionError)
+                if lasting or time.monotonic() - began > min(self._timeout_sec, 2):
+                    raise
+            await asyncio.sleep(0.2 * tries)
+        return await work()
+
+    def _run(self, what: str, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         with self._lock:
             if self._closed:
-                work.close()
                 raise BucketError(f"cannot {what}: the attempt has ended")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            future = asyncio.run_coroutine_threadsafe(self._persisting(work), self._loop)
         try:
             return future.result()
         except Exception as error:
@@ -87,27 +103,29 @@ class Bucket:
                     return found
                 more = {"ContinuationToken": page["NextContinuationToken"]}
 
-        return self._run(f"list {url}", listing())
+        return self._run(f"list {url}", listing)
 
     def read(self, url: str) -> bytes:
-        return bytes(self._run(f"read {url}", self._fs._cat_file(url)))
+        return bytes(self._run(f"read {url}", lambda: self._fs._cat_file(url)))
 
     def write(self, url: str, data: bytes) -> None:
-        self._run(f"write {url}", self._fs._pipe_file(url, data))
+        self._run(f"write {url}", lambda: self._fs._pipe_file(url, data))
 
     def download(self, url: str, path: Path) -> None:
-        self._run(f"download {url}", self._fs._get_file(url, str(path)))
+        self._run(f"download {url}", lambda: self._fs._get_file(url, str(path)))
 
     def upload(self, path: Path, url: str) -> None:
         part = max(_PART_BYTES, path.stat().st_size // _MOST_PARTS)
-        self._run(f"upload {url}", self._fs._put_file(str(path), url, chunksize=part, max_concurrency=_PARTS_AT_ONCE))
+        self._run(
+            f"upload {url}", lambda: self._fs._put_file(str(path), url, chunksize=part, max_concurrency=_PARTS_AT_ONCE)
+        )
 
     def copy(self, url: str, other: str) -> None:
-        self._run(f"copy {url}", self._fs._cp_file(url, other))
+        self._run(f"copy {url}", lambda: self._fs._cp_file(url, other))
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(MissingError):
-            self._run(f"remove {url}", self._fs._rm_file(url))
+            self._run(f"remove {url}", lambda: self._fs._rm_file(url))
 
     def close(self) -> None:
         """Whatever is under way fails at once."""
