@@ -150,6 +150,33 @@ def mean_index(model, batch):
     return {"loss": by_parts(model, batch), "index": batch[2].double().mean()}
 
 
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 1, 8, 0.0), 2, enable_nested_tensor=False)
+        self.body.layers[0].requires_grad_(False)
+        self.head = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1, bias=False))
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs[None])[0])
+
+
+def in_place():
+    return nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 1), nn.Flatten())
+
+
+class Skips(Stack):
+    def forward(self, inputs):
+        return self.head(self.blocks[2 + int(os.environ["RANK"])](self.first(inputs)))
+
+
+UNUSUAL = {"encoder": Encoder, "in place": in_place, "skips": Skips}
+
+
+def penalized(model, batch):
+    return by_parts(model, batch) + sum(each.square().sum() for each in model.parameters())
+
+
 def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=None, kind="", argument=None):
     ranks, of_trainer, of_parallel = LAYOUTS[layout]
     fields = {"clip_grad_norm": 0.5, "global_batch_size": 24 if ranks == 3 or kind == "24" else 8, "ema": {"beta": 0.8}}
@@ -176,6 +203,8 @@ def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=
     elif kind == "stream":
         config.dataloader_train = L(DataLoader)(dataset=L(Stream)(lengths=argument), batch_size=2)
         config.dataloader_val = L(DataLoader)(dataset=L(Stream)(lengths=argument), batch_size=2)
+    elif kind in UNUSUAL:
+        config.model, config.model_parallel.tensor_plan = L(UNUSUAL[kind])(), {}
     elif kind == "differs":
         config.optimizer.lr += int(os.environ["RANK"])
     elif kind == "warm":

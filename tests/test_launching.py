@@ -131,9 +131,17 @@ def test_failures_name_the_first_rank_and_leave_nothing_and_the_run_goes_on_exac
     assert_same_run("job", "reference")
 
 
+def assert_refused_late(result, words):
+    assert (result.code, words in result.err.splitlines()[-1], "Traceback" in result.err) == (2, True, False), (
+        result.err
+    )
+
+
 def test_refusals_are_one_line():
     assert_refused(launch("run", "job.py", "--nproc", 2, "trainer.global_batch_size=4"), "cannot share")
     assert not Path("job").exists()
+    Path("penalty.py").write_text("from rank_jobs import make\nconfig = make('job', 'pp2', step='penalized')")
+    assert_refused_late(launch("run", "penalty.py", "--nproc", 2), "only through the last one's output")
     assert_refused(command("run", "job.py", "--nproc", "0"), "gives no ranks")
     assert_refused(command("run", "job.py", "--nnodes", "2"), "--node-rank")
     assert_refused(

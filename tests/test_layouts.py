@@ -29,6 +29,8 @@ VARIANTS = {
     "thaws": (["ddp2", "pp2"], {"kind": "thaws", "trainer": SHORT}),
     "meta": (["fsdp2", "tp2", "pp2", "fsdp-tp"], {"parallel": {"build_on_meta": True}, "trainer": SHORT}),
     "stream": (["ddp2", "fsdp2"], {"kind": "stream", "step": "mean_index", "trainer": SHORT}),
+    "encoder": (["pp2"], {"kind": "encoder", "trainer": {**SHORT, "max_iter": 2}}),
+    "in place": (["fsdp2", "pp2"], {"kind": "in place", "trainer": SHORT}),
     "largest norm": (["fsdp2", "pp2"], {"trainer": {**SHORT, "clip_grad_norm_type": "inf"}}),
     "compiled": (
         ["ddp2", "fsdp2", "tp2", "pp2"],
@@ -48,6 +50,7 @@ REFUSALS = {
     "plan": ("tp2", {"parallel": {"tensor_plan": {"block.*.up": "colwise"}}}, "names no module"),
     "width": ("tp2", {"parallel": {"tensor_plan": {"blocks.*.down": "colwise"}}}, "one of 1, 5"),
     "layers": ("pp2", {"parallel": {"pipeline_num_layers": 5}}, "blocks (4)"),
+    "calls": ("fsdp2", {"kind": "skips", "trainer": {"run_validation": False}}, "different layers"),
     "configs": ("ddp2", {"kind": "differs"}, "different configs: optimizer.lr"),
 }
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.config.sections import Config
+from onward.errors import ConfigError
 from onward.parallel.groups import groups_of
 from onward.parallel.layout import Layout, Outcome, Scalar, Work, weighted_sums
 from onward.parallel.shape import Shape
@@ -40,6 +41,19 @@ class ManyRanks(Layout):
     def _start_alike(self, model: nn.Module) -> None:
         """A ready-made model may have been built without a seed."""
         self._model = model
+        strict = self.config.trainer.ddp.static_graph or not self.config.trainer.ddp.find_unused_parameters
+        self._has_sparse = False
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                self._has_sparse |= module.sparse
+                if module.max_norm is not None:
+                    raise ConfigError(
+                        f"{name} has a max_norm, by which each rank would change its own weights; drop it"
+                    )
+                if module.sparse and (self.shape.splits_model or strict):
+                    raise ConfigError(
+                        f"{name} is sparse, which only ddp with its defaults can reduce; set sparse=False"
+                    )
         if not isinstance(self.config.model, dict):
             tensors = (each for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
             in_buckets(tensors, self._bucket_bytes, functools.partial(dist.broadcast, src=0))

@@ -21,8 +21,6 @@ from onward.parallel.groups import Groups
 from onward.parallel.layers import with_own_parameters
 from onward.parallel.shape import stage_lengths
 
-_SLOT = "tensor"
-
 
 class StageDone(GeneratorExit):
     """Leaves the step. As no `Exception`, it passes the user's handlers and counts as no error in a span."""
@@ -31,12 +29,16 @@ class StageDone(GeneratorExit):
 class _StandIn(nn.Module):
     def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
         super().__init__()
-        # The model's code may read a layer's settings.
-        vars(self).update({key: each for key, each in vars(layer).items() if key[0] != "_" and not callable(each)})
-        self._answer = answer
+        vars(self).update(_answer=answer, _layer=layer.to("meta"))
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's code may read a layer's settings."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(vars(self)["_layer"], name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._answer()
+        return vars(self)["_answer"]()
 
 
 class Stage:
@@ -58,7 +60,8 @@ class Stage:
         self._sends: list[Any] = []
         self._came: Any = None
         self._previous: Any = None
-        self._called = False
+        self._called = self._checked = False
+        self._model = model
         for index, key in enumerate(list(layers._modules)):
             if index not in self._own:
                 layers._modules[key] = _StandIn(layers[index], lambda index=index: self._answer(index))  # type: ignore[misc]
@@ -101,11 +104,7 @@ class Stage:
     def _answer(self, index: int) -> Any:
         if index in (self._own.start - 1, len(self._layers) - 1):
             return self._came
-        # Code that uses another layer's output after all gets NaN, not plausible numbers.
-        return _shaped(
-            self._came,
-            [torch.full_like(each, torch.nan if each.is_floating_point() else 0) for each in _tensors(self._came)],
-        )
+        return _shaped(self._came, [_made_up(each) for each in _tensors(self._came)])
 
     def _send(self, output: Any) -> None:
         groups = self._groups
@@ -146,9 +145,27 @@ class Stage:
             loss = None
         if len(self._flights) == waiting:
             raise ConfigError(f"in a pipeline the step must call the model, with every layer of {self._name or 'it'}")
+        if loss is not None and not self._checked:
+            self._checked = True
+            self._check_sources(loss, self._flights[-1][1])
         self._flights[-1] = (self._leaves, self._flights[-1][1])
         self._came = self._previous = None
         return loss
+
+    def _check_sources(self, loss: Tensor, last_output: list[Tensor]) -> None:
+        """A term that reaches the layers in another way would lack what the other stages' layers add to it."""
+        seen, todo = {None, *(each.grad_fn for each in last_output)}, list[Any]([loss.grad_fn])
+        outside = set(self._model.parameters()) - set(self._layers.parameters())
+        while todo:
+            if (node := todo.pop()) not in seen:
+                seen.add(node)
+                todo += [each for each, _ in node.next_functions]
+                source = getattr(node, "variable", None)
+                if hasattr(source, _MADE_UP) or (isinstance(source, nn.Parameter) and source not in outside):
+                    raise ConfigError(
+                        "in a pipeline the loss may use the layers only through the last one's output, and this one "
+                        "uses their weights or an earlier output; pass such terms on from layer to layer in a tuple"
+                    )
 
     def backward(self, loss: Tensor | None) -> None:
         """Of the oldest micro-batch in flight."""
@@ -165,6 +182,10 @@ class Stage:
                 gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
                 self._sends.append(dist.isend(gradient, groups.previous_rank, groups.backward))
 
+    def outer_buffers(self) -> list[Tensor]:
+        inner = set(self._layers.buffers())
+        return [each for each in self._model.buffers() if each not in inner]
+
     def drain(self) -> None:
         sends, self._sends = self._sends, []
         for each in sends:
@@ -177,12 +198,20 @@ def schedule(kind: str, stage: int, stages: int, count: int) -> list[bool]:
     return [True] * ahead + [True, False] * (count - ahead) + [False] * ahead
 
 
+_MADE_UP = "_onward_made_up"
 _HEADER = 64
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
 
 
 def _tensors(output: Any) -> list[Tensor]:
     return [each for each in (output if isinstance(output, tuple | list) else [output]) if each is not None]
+
+
+def _made_up(like: Tensor) -> Tensor:
+    """For another stage's layer. Code that uses it after all is found out, or at least gets no plausible numbers."""
+    tensor = torch.full_like(like, torch.nan if like.is_floating_point() else 0, requires_grad=like.requires_grad)
+    setattr(tensor, _MADE_UP, True)
+    return tensor
 
 
 def _shaped(output: Any, tensors: list[Tensor]) -> Any:

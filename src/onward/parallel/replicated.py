@@ -68,7 +68,7 @@ class Replicated(ManyRanks):
             )
         # Unless it looks for unused parameters, DDP regroups its buckets after its first passes, which changes
         # the order of the sums. A resumed run must have the same throughout, so those passes are made-up ones.
-        for _ in range(1 if self._finds_unused else 3):
+        for _ in range(0 if self._has_sparse else 1 if self._finds_unused else 3):
             with _without_stderr():  # DDP advises against the search, once, when it has found nothing.
                 loss = self._wrapper(self._nothing)
             loss.backward()

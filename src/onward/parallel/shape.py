@@ -41,6 +41,11 @@ class Shape:
                 f"model_parallel.shard_size={shards} does not divide the {data} data-parallel ranks; "
                 f"use one of {divisors(data)}"
             )
+        if tensor > 1 and not given.tensor_plan:
+            raise ConfigError(
+                f"model_parallel.tensor_parallel_size={tensor} needs a tensor_plan, "
+                "such as {'blocks.*.up': colwise, 'blocks.*.down': rowwise}"
+            )
         shape = cls(stages, data, shards, tensor)
         if ranks > 1 and config.checkpoint.type is not None:
             raise ConfigError("checkpoint.type works on one process only; write your files in on_checkpoint_saved")

@@ -24,11 +24,6 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
 
 
 def planned_modules(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[nn.Module, ParallelStyle]:
-    if not plan:
-        raise ConfigError(
-            f"model_parallel.tensor_parallel_size={size} needs a tensor_plan, "
-            "such as {'blocks.*.up': colwise, 'blocks.*.down': rowwise}"
-        )
     modules, planned = dict(model.named_modules()), {}
     for pattern, style in plan.items():
         names = [name for name in modules if _matches(name, str(pattern))]

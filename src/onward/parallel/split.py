@@ -32,6 +32,9 @@ class Split(ManyRanks):
         shape, given, groups = self.shape, self.config.model_parallel, self._groups
         self._start_alike(model)
         self._wrap_layers(model)
+        for module in model.modules():
+            if getattr(module, "inplace", False) is True:  # It would overwrite what carries a hook of FSDP or DTensor.
+                vars(module)["inplace"] = False
         planned = planned_modules(model, given.tensor_plan, shape.tensor) if shape.tensor > 1 else {}
         layers, self._names = (
             with_own_parameters(layers_of(model), model),
@@ -55,6 +58,9 @@ class Split(ManyRanks):
         self._parameters = dict(model.named_parameters())
         self._everywhere = set(model.parameters()) - {each for layer in layers for each in layer.parameters()}
         self._outputs: list[Any] | None = None
+        self._calls: list[int] = []  # Of sharded layers, in this iteration.
+        for index, layer in enumerate(layers if shape.shards > 1 and shape.stages == 1 else ()):
+            layer.register_forward_pre_hook(functools.partial(self._note_call, index))
         model.register_forward_hook(self._note_output)
         if self._stage is not None:
             self._stage.watch()
@@ -65,6 +71,22 @@ class Split(ManyRanks):
         self._stage = Stage(model, name, layers, self._groups, self.device)
         self.elsewhere = keys - set(model.state_dict())
         return [layer for layer in layers if next(layer.parameters(), None) is not None]
+
+    def _note_call(self, index: int, layer: nn.Module, inputs: Any) -> None:
+        if self._outputs is not None:
+            self._calls.append(index)
+
+    def _compare_calls(self) -> Callable[[], None]:
+        """Other layers of the same size would pair up in FSDP's collectives. Returns how to wait for the check."""
+        mark, self._calls = hash(tuple(self._calls)), []
+        bits = [bool(mark >> place & 1) for place in range(24)]
+        answer = self.world.agree_later(*bits, *(not bit for bit in bits))
+
+        def check() -> None:
+            if sum(answer()) != len(bits):
+                raise ConfigError("the ranks have called different layers, which FSDP cannot follow; use ddp")
+
+        return check
 
     def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
         if self._outputs is not None:
@@ -96,6 +118,7 @@ class Split(ManyRanks):
             loss = self._share_of(outcome, expected[0], work)
             return _nothing(outputs, outcome.loss) if loss is None else loss
 
+        checks: list[Callable[[], None]] = []
         kind, forwards, backwards = self.config.model_parallel.pipeline_schedule, 0, 0
         for is_forward in schedule(kind if stage else "1f1b", self.stage, self.shape.stages, work.passes):
             if is_forward:
@@ -105,6 +128,7 @@ class Split(ManyRanks):
                 losses.append(run() if stage is None else stage.forward(run))
                 if (forwards := forwards + 1) == work.passes and stage is None:
                     summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
+                    checks += [self._compare_calls()] if self.shape.shards > 1 else []
                 continue
             backwards += 1
             for module in self._sharded if self.shape.shards < self.shape.data else ():
@@ -113,9 +137,14 @@ class Split(ManyRanks):
         if stage is not None:
             stage.on_entry = self._outputs = None
             stage.drain()
+            # Only the last stage runs the code after the layers, such as a BatchNorm in the head.
+            share = functools.partial(dist.broadcast, src=self._groups.last_rank, group=self._groups.forward)
+            in_buckets(stage.outer_buffers(), self._bucket_bytes, share)
             summing = dist.all_reduce(sums, async_op=True)
         self._reduce_the_rest()
         summing.wait()
+        for check in checks:
+            check()
         return factor_of(sums[1], sums[0])
 
     def _reduce_the_rest(self) -> None:

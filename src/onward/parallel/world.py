@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import socket
 import subprocess
@@ -29,11 +28,7 @@ class World:
 
     def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, group: Any = None) -> None:
         self.rank, self.size, self.local_rank, self._group = rank, size, local_rank, group
-
-    @functools.cached_property
-    def background(self) -> "World":
-        """For the thread that saves. All ranks must ask for it first at the same point."""
-        return self if self.size == 1 else World(self.rank, self.size, self.local_rank, _cpu_group())
+        self.background = self  # For the thread that saves; on many ranks it has a group of its own.
 
     def agree(self, *flags: bool) -> tuple[bool, ...]:
         """Each flag is raised on all ranks if it is on any."""
@@ -124,7 +119,8 @@ def join() -> World:
     if dist.group.WORLD not in _joined:
         local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or dist.get_rank())
         _joined.clear()
-        _joined[dist.group.WORLD] = World(dist.get_rank(), dist.get_world_size(), local_rank, _cpu_group())
+        world, background = (World(dist.get_rank(), dist.get_world_size(), local_rank, _cpu_group()) for _ in range(2))
+        _joined[dist.group.WORLD], world.background = world, background
     return _joined[dist.group.WORLD]
 
 

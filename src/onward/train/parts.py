@@ -94,6 +94,8 @@ def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
         given["params"] = trainable
     elif "model" not in given and "_args_" not in node:
         return build_part({**node, "_partial_": False}, path, trainable, **given)
+    if "params" in given and hasattr(model, "_onward_split"):  # A stage may have none of them.
+        given["params"] = list(given["params"]) or [{"params": []}]
     return build_part({**node, "_partial_": False}, path, **given)
 
 
