@@ -311,7 +311,7 @@ def slow_step(model, batch, ctx):
     return step(model, batch)
 
 def slow_net():
-    time.sleep(2)
+    time.sleep(6)
     return net()
 
 write = Snapshot.write
@@ -340,7 +340,7 @@ def test_planted_sleeps_and_a_kill_land_in_their_entries():
         {entry: planted[entry] for entry in summary["time_sec"]}, abs=0.02 * summary["wall_sec"]
     )
     assert kinds("job").keys() == {"starved_loader", "slow_startup", "frequent_saves"}
-    assert re.search(r"2\.\d s of it building the model", kinds("job")["slow_startup"]["message"])
+    assert re.search(r"6\.\d s of it building the model", kinds("job")["slow_startup"]["message"])
 
 
 def test_a_healthy_real_run_has_no_finding():
