@@ -71,11 +71,12 @@ class ManyRanks(Layout):
 
         Only fp16 needs it to be near the truth, and pays a collective for that.
         """
-        if work.scale is None or self._groups.data is None:
-            return work.nominal_weight if work.scale is None else _at_least_one(first) * work.passes
-        total = torch.as_tensor(first, dtype=torch.float32, device=self.device).clone()
-        dist.all_reduce(total, group=self._groups.data)
-        return _at_least_one(total) * work.passes
+        if work.scale is None:
+            return work.nominal_weight
+        if self._groups.data is not None:
+            first = torch.as_tensor(first, dtype=torch.float32, device=self.device).clone()
+            dist.all_reduce(first, group=self._groups.data)
+        return _at_least_one(first) * work.passes
 
     def _share_of(self, outcome: Outcome, expected: Scalar, work: Work) -> Tensor | None:
         """The loss to take the gradient of; None for weight 0. Gradients are averaged over the data-parallel ranks."""

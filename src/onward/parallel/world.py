@@ -65,10 +65,11 @@ class World:
             dist.gather_object(value, None if self.rank else values, 0, self._group)
         return values
 
-    def tell(self, value: _T, source: int = 0) -> _T:
+    def tell(self, value: _T) -> _T:
+        """Every rank gets rank 0's."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, source, self._group)
+            dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
     @contextlib.contextmanager
