@@ -91,6 +91,7 @@ def steps():
     for layout in ("ddp2", "ddp3"):
         yield {"run": f"{layout}-index", "layout": layout, "step": "mean_index", "trainer": {"max_iter": 1}}
     yield from ({"run": "asks", "layout": "ddp2", "step": "asks"} for _ in range(2))
+    yield from ({"run": "epochs", "layout": "ddp2", "stop": [stop]} for stop in (3, 7, 99))
     yield {"run": "cache-run", "layout": "ddp2", "kind": "cache", "trainer": {"max_iter": 1}}
     yield {
         "run": "resized",
@@ -268,6 +269,11 @@ def test_without_callbacks_one_ranks_request_and_signal_still_count_in_their_ite
     assert [each["end_iteration"] for each in report("asks")["attempts"]] == [8, 20]
     assert "saved iteration 5 " in Path("asks/attempts/0001/rank0.log").read_text()
     assert_same_run("asks", "ddp2")
+
+
+def test_a_stop_on_an_epochs_last_batch_and_within_the_third_epoch(errors):
+    assert [each["start_iteration"] for each in report("epochs")["attempts"]] == [0, 3, 7]
+    assert_same_run("epochs", "ddp2")
 
 
 def test_rank_0_goes_first(errors):

@@ -311,3 +311,16 @@ def test_no_credential_reaches_a_log_a_config_or_a_tracker(store, form, monkeypa
     written = b"".join(filter(None, contents("job").values())) + "".join(each.err for each in results).encode()
     assert store.secret.encode() not in written
     assert store.key.encode() not in written
+
+
+def test_two_ranks_learn_of_a_shard_that_cannot_be_uploaded_and_go_on_from_the_bucket(store):
+    arguments = ["run", write_job("global_batch_size=8"), "trainer.distributed_parallelism=fsdp", "--nproc", 2]
+    arguments += [f"job.s3_root={store.root}", "checkpoint.save_top_k=0"]
+    assert finish(start(*arguments, MISFORTUNE="SIGTERM@5")).code == 75
+    shutil.rmtree("job")
+    store.trouble = lambda method, path: method == "PUT" and path.endswith("tensors-1.bin") and 403
+    result = finish(start(*arguments))
+    assert (result.code, "mirror is behind" in result.err, saved_iterations(f"{store.root}/job")) == (1, True, [5])
+    assert report("job")["attempts"][1]["start_iteration"] == 5
+    train(job("reference", global_batch_size=8))
+    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=1e-5)
