@@ -10,9 +10,9 @@ demo: .venv/.onward
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not services"
 
-# Needs SeaweedFS's `weed` on the PATH; docs/development.md says how to get it.
+# Needs Slurm, and SeaweedFS's `weed` on the PATH; docs/development.md says how to get them.
 test-services: .venv/.dev
-	$(BIN)/pytest -m services
+	$(BIN)/pytest -n 2 --dist loadfile -m services
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

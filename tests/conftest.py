@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,3 +35,40 @@ def pytest_runtest_setup(item):
 def _telemetry_ends_with_the_test():
     yield
     telemetry.configure(enabled=False)
+
+
+@pytest.fixture
+def nodes():
+    """Two network namespaces with a cable between them. Gives a function that runs Python in one."""
+    if subprocess.run(
+        ["unshare", "-rn", "ip", "link"], capture_output=True, check=False
+    ).returncode and not os.environ.get("CI"):
+        pytest.skip("needs network namespaces")
+    holders = []
+
+    def inside(node, *arguments):
+        return ["nsenter", "-t", str(holders[node].pid), "-U", "-n", "--preserve-credentials", *map(str, arguments)]
+
+    def hold(*prefix):
+        holders.append(subprocess.Popen([*prefix, "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE))
+        holders[-1].stdout.readline()
+
+    def python(node, *arguments, **environment):
+        variables = {**os.environ, "GLOO_SOCKET_IFNAME": f"end{node}", **environment}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(inside(node, sys.executable, *arguments), env=variables, **pipes)
+
+    try:
+        hold("unshare", "-rn")
+        hold(*inside(0, "unshare", "-n"))
+        subprocess.run(
+            inside(0, *f"ip link add end0 type veth peer name end1 netns {holders[1].pid}".split()), check=True
+        )
+        for node in range(2):
+            script = f"ip addr add 10.77.0.{node + 1}/24 dev end{node} && ip link set end{node} up && ip link set lo up"
+            subprocess.run(inside(node, "sh", "-c", script), check=True)
+        yield python
+    finally:
+        for holder in holders:
+            holder.kill()
+            holder.communicate()

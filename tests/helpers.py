@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -123,3 +124,18 @@ def write_job(arguments="", then=""):
         f"from jobs import *\nconfig = job(callbacks={{'misfortune': L(Misfortune)()}}, {arguments})\n{then}\n"
     )
     return "job.py"
+
+
+def assert_nothing_is_left(groups):
+    def alive():
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, _, group = path.read_text().rpartition(")")[2].split()[:3]
+                if int(group) in groups and state != "Z":
+                    return True
+        return False
+
+    deadline = time.monotonic() + 20
+    while alive():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)

@@ -1,17 +1,15 @@
 """`onward run` on many ranks, as real processes: its own launcher, torchrun, srun's variables, and two nodes."""
 
-import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
+    assert_nothing_is_left,
     assert_refused,
     assert_same_run,
     command,
@@ -64,21 +62,6 @@ def waiting_ranks(count=2):
 def let_go():
     time.sleep(0.5)  # For a signal to get through the launcher.
     Path("go").touch()
-
-
-def assert_nothing_is_left(groups):
-    def alive():
-        for path in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                state, _, group = path.read_text().rpartition(")")[2].split()[:3]
-                if int(group) in groups and state != "Z":
-                    return True
-        return False
-
-    deadline = time.monotonic() + 20
-    while alive():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def listening_addresses(process):
@@ -162,43 +145,6 @@ def test_with_the_variables_of_srun_and_a_straggler():
     assert [finish(task).code for task in tasks] == [0, 0]
     assert_close_to_one_process()
     assert [each["message"][:6] for each in report("job")["findings"] if each["kind"] == "straggler"] == ["Rank 1"]
-
-
-@pytest.fixture
-def nodes():
-    """Two network namespaces with a cable between them. Gives a function that runs Python in one."""
-    if subprocess.run(
-        ["unshare", "-rn", "ip", "link"], capture_output=True, check=False
-    ).returncode and not os.environ.get("CI"):
-        pytest.skip("needs network namespaces")
-    holders = []
-
-    def inside(node, *arguments):
-        return ["nsenter", "-t", str(holders[node].pid), "-U", "-n", "--preserve-credentials", *map(str, arguments)]
-
-    def hold(*prefix):
-        holders.append(subprocess.Popen([*prefix, "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE))
-        holders[-1].stdout.readline()
-
-    def python(node, *arguments, **environment):
-        variables = {**os.environ, "GLOO_SOCKET_IFNAME": f"end{node}", **environment}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(inside(node, sys.executable, *arguments), env=variables, **pipes)
-
-    try:
-        hold("unshare", "-rn")
-        hold(*inside(0, "unshare", "-n"))
-        subprocess.run(
-            inside(0, *f"ip link add end0 type veth peer name end1 netns {holders[1].pid}".split()), check=True
-        )
-        for node in range(2):
-            script = f"ip addr add 10.77.0.{node + 1}/24 dev end{node} && ip link set end{node} up && ip link set lo up"
-            subprocess.run(inside(node, "sh", "-c", script), check=True)
-        yield python
-    finally:
-        for holder in holders:
-            holder.kill()
-            holder.communicate()
 
 
 def test_two_nodes_stop_on_a_signal_to_one_and_go_on(nodes):

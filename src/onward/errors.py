@@ -17,6 +17,10 @@ class ConfigError(RefusedError, ValueError):
     """The config cannot be used as it is."""
 
 
+class LastingError(OnwardError):
+    """It would come again, so nothing restarts the run."""
+
+
 class PeerError(OnwardError):
     """This rank cannot go on because another has failed."""
 

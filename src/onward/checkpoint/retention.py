@@ -23,7 +23,10 @@ def kept(checkpoints: Iterable[Checkpoint], config: CheckpointConfig) -> set[Che
     if not best:  # The monitor is new, or misspelt. Until it has a score, the best by earlier ones stay.
         earlier = {(each.manifest["monitor"], each.manifest["mode"]) for each in latest if each.manifest}
         best = [each for monitor, mode in earlier for each in _best(latest, monitor, mode, config.save_top_k)]
-    return {*[each for each in latest if each.manifest][-config.keep_last :], *best, *permanent}
+    whole = [each for each in latest if each.manifest]
+    # Saves amid skipped iterations may hold the weights that cause those, so they push out no others.
+    healthy = [each for each in whole if not each.manifest.get("skipping")]
+    return {*whole[-1:], *healthy[-config.keep_last :], *best, *permanent}
 
 
 def would_rank(score: float, checkpoints: Iterable[Checkpoint], config: CheckpointConfig) -> bool:

@@ -112,7 +112,9 @@ class Store:
     def would_rank(self, score: float) -> bool:
         return retention.would_rank(score, self._known(), self._config)
 
-    def plan(self, iteration: int, attempt: int, metrics: dict[str, float], permanent: bool) -> Checkpoint:
+    def plan(
+        self, iteration: int, attempt: int, metrics: dict[str, float], permanent: bool, skipping: bool = False
+    ) -> Checkpoint:
         """The checkpoint that is to be committed next. It counts for the ranking from now on."""
         earlier = [each for each in self._known() if each.iteration == iteration]
         manifest = {
@@ -121,6 +123,7 @@ class Store:
             "attempt": attempt,
             "saved_at": time.time(),
             "permanent": permanent or any(each.manifest.get("permanent") for each in earlier),
+            "skipping": skipping,
             "metrics": metrics,
             "monitor": self._config.monitor,
             "mode": self._config.mode,

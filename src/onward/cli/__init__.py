@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import onward
-from onward.cli import checkpoints, export, ls, metrics, report, run, trace
+from onward.cli import checkpoints, drill, export, ls, metrics, report, run, submit, trace
 from onward.errors import OnwardError, RefusedError
 from onward.report.wording import printable
 
@@ -20,8 +20,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, report.report, metrics.metrics, checkpoints.checkpoints, export.export, trace.trace, ls.ls):
+for command in (
+    run.run,
+    report.report,
+    metrics.metrics,
+    checkpoints.checkpoints,
+    export.export,
+    trace.trace,
+    ls.ls,
+    drill.drill,
+):
     app.command()(command)
+app.command(context_settings=submit.SETTINGS)(submit.submit)
 
 
 def _print_version(asked: bool) -> None:

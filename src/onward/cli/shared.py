@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,16 @@ from onward.runs.directory import LOCK, MARKER, RANKS
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the s3:// URL of one.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A .py or .yaml file, or a recipe: gpt.")]
+OverridesArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="a.b=v sets, +a.b=v adds, ~a.b deletes.")
+]
+
+
+def option(name: str, metavar: str, text: str, *others: str, **more: Any) -> Any:
+    """As torchrun's, it may be spelt with underscores too."""
+    spellings = dict.fromkeys(f"--{each}" for one in (name, *others) for each in (one, one.replace("-", "_")))
+    return typer.Option(*spellings, metavar=metavar, help=text, show_default=False, **more)
 
 
 def write_output(run: Path, out: Path, pieces: Iterable[str]) -> None:

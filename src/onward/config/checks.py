@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from onward.config.section import interpolates
-from onward.config.units import Period
+from onward.config.units import Period, parse_duration
 
 BACKENDS = ("eager", "aot_eager")
 _MODES = ("default", "max-autotune-no-cudagraphs")
@@ -16,6 +16,24 @@ PARTS = ("model", "optim", "scheduler", "trainer", "data", "ema", "callbacks")
 def period(value: int | str) -> int | str:
     Period.parse(value)
     return value
+
+
+def interval(value: object) -> object:
+    return "auto" if value == "auto" else parse_duration(value)
+
+
+def timeout(value: object) -> object:
+    """Also takes plain seconds."""
+    return interval(f"{value}s" if re.fullmatch(r"[0-9]+(\.[0-9]+)?", str(value)) else value)
+
+
+def above(least: float) -> Callable[[float], float]:
+    def check(value: float) -> float:
+        if not least < value < float("inf"):
+            raise ValueError(f"must be a number greater than {least}, not {value}")
+        return value
+
+    return check
 
 
 def location(value: str) -> str:

@@ -119,6 +119,8 @@ class TrainerConfig(Section):
     grad_scaler_args: dict[str, Any] = setting(dict)
     clip_grad_norm: float | None = setting(None, positive)
     clip_grad_norm_type: float = setting(2.0, positive)
+    skip_grad_spikes: float | None = setting(None, checks.above(1))
+    max_skipped_in_a_row: int | None = setting(50, at_least(0))
     compile: bool | str = setting(False, checks.compilation)
     activation_checkpointing: bool = setting(False)
     memory_format: Literal["preserve_format", "channels_last"] = setting("preserve_format")
@@ -132,6 +134,8 @@ class TrainerConfig(Section):
     max_val_iter: int | None = setting(None, at_least(1))
     skip_first_validation: bool = setting(False)
     max_time_per_run: Duration | None = setting(None, parse_duration)
+    timeout_period: Duration | float | None = setting("auto", checks.timeout)
+    timeout_allowance: Duration | None = setting("1h", parse_duration)
     callbacks: dict[str, Any] = setting(dict)
 
     @property
@@ -160,7 +164,7 @@ class CheckpointConfig(Section):
 
     type: Any = setting(None)
     save_iter: int | str | None = setting(None, checks.period)
-    save_interval: Duration | None = setting("10m", parse_duration)
+    save_interval: Duration | None = setting("10m", checks.interval)
     early_sanity_check: int | None = setting(5, at_least(-1))
     async_save: bool = setting(True)
     keep_last: int = setting(2, at_least(1))

@@ -22,6 +22,7 @@ class Share(NamedTuple):
 class Feed(ABC):
     batch_size: int | None  # None where the dataset or a batch sampler makes the batches.
     length: int | None  # Of an epoch, if known: in samples, or without a batch size in micro-batches.
+    dataset: Any = None
     epoch = 0  # Whole epochs in the micro-batches that have been handed out.
 
     @property

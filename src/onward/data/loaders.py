@@ -40,6 +40,7 @@ def make_feed(loader: Any, seed: int, name: str, share: Share) -> Feed:
         feed = IndexedFeed(loader, *_order_of(loader, seed, name), seed, share)
     if feed.length == 0 or length_of(loader.dataset) == 0:
         raise empty(name)
+    feed.dataset = loader.dataset
     return feed
 
 

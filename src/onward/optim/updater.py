@@ -1,7 +1,5 @@
-"""From gradients to new weights: unscale, clip, and update unless a gradient is not finite."""
+"""From gradients to new weights: unscale, clip, and update unless the guard objects."""
 
-import logging
-import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +9,9 @@ from torch import Tensor, nn
 
 from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
+from onward.optim.guard import BufferBackup, Guard
 from onward.optim.stepper import Stepper
 from onward.shards import local
-
-logger = logging.getLogger(__name__)
 
 
 class Updater:
@@ -22,7 +19,7 @@ class Updater:
         self.steppers = steppers
         self._max_norm, self._norm_type = config.clip_grad_norm, config.clip_grad_norm_type
         self._parameters = list(model.parameters())
-        self._has_skipped = False
+        self.guard, self.buffers = Guard(config.skip_grad_spikes), BufferBackup(model)
         self._is_mixed = len(_by_mesh(self._parameters)) > 1
         # The scaler learns of an overflow through this, whose gradient is the whole model's norm.
         self._probe = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
@@ -50,19 +47,17 @@ class Updater:
         parameters = self._with_gradients()
         if (norm := norm_of(parameters, self._norm_type)) is None:
             return 0.0
+        self.buffers.restore(skip := self.guard.judge(norm))
         if self._max_norm is not None:
             _multiply(parameters, (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
         for stepper in self.steppers:
             optimizer: Any = stepper.optimizer
-            if norm.is_cuda and getattr(optimizer, "_step_supports_amp_scaling", False):
-                optimizer.found_inf = (~norm.isfinite()).float()  # A fused kernel skips without a host sync.
+            if isinstance(skip, Tensor) and getattr(optimizer, "_step_supports_amp_scaling", False):
+                optimizer.found_inf = skip.float()  # A fused kernel skips without a host sync.
                 self._step(optimizer)
                 del optimizer.found_inf
-            elif math.isfinite(norm):
+            elif not skip:
                 self._step(optimizer)
-            elif not self._has_skipped and not self.scaler.is_enabled():  # The scaler finds its scale that way.
-                self._has_skipped = True
-                logger.warning("a gradient is not finite, so its update is skipped; grad_norm shows whether more are")
         if self.scaler.is_enabled():
             self._probe.grad = norm.to(self._probe, copy=True)
             self.scaler.unscale_(self._prober)

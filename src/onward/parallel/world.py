@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import socket
-import subprocess
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,14 +12,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from onward.errors import ConfigError, OnwardError, PeerError, RefusedError, one_line
+from onward.errors import OnwardError, PeerError, RefusedError, one_line
+from onward.place import LOOPBACK, STORE_FILE, default_port, first_slurm_host, given_place
 
 _T = TypeVar("_T")
 
-STORE_FILE = "ONWARD_STORE_FILE"  # From `onward run --nproc`, on one machine.
-
 _PATIENCE = timedelta(hours=4)  # One rank may download or verify for long while the others wait.
-_LOOPBACK = ("127.0.0.1", "localhost")
 
 
 class World:
@@ -107,13 +104,13 @@ def join() -> World:
     It lasts until the process ends.
     """
     if not dist.is_initialized():
-        place = _place_from_environment()
-        if place is None:
+        rank, size = given_place()
+        if size is None or size <= 1:
             return World()
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
-        # After a restart by torchrun, its store still has the addresses of the ranks that died.
-        store = PrefixStore(f"onward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", _store(*place))
-        dist.init_process_group(backend, store=store, rank=place[0], world_size=place[1], timeout=_PATIENCE)
+        # After a restart, the launcher's store still has the addresses of the ranks that died.
+        store = PrefixStore(f"onward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", _store(rank, size))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         atexit.register(_leave, os.getpid())
     if dist.get_world_size() == 1:
         return World()
@@ -131,43 +128,20 @@ def _leave(process: int) -> None:
         dist.destroy_process_group()
 
 
-def _place_from_environment() -> tuple[int, int] | None:
-    for names in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return (int(rank), int(size)) if int(size) > 1 else None
-    return None
-
-
 def _store(rank: int, size: int) -> Store:
     if path := os.environ.get(STORE_FILE):
         return FileStore(path, size)
-    host, port = (
-        os.environ.get("MASTER_ADDR") or _first_slurm_host(),
-        int(os.environ.get("MASTER_PORT") or _slurm_port()),
-    )
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    host, port = os.environ.get("MASTER_ADDR") or first_slurm_host(), os.environ.get("MASTER_PORT") or default_port()
+    return network_store(host, int(port), rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
+
+
+def network_store(host: str, port: int, serves: bool) -> Store:
     options: dict[str, Any] = {}
-    if host in _LOOPBACK:  # Left to itself, the store listens on every interface.
+    if host in LOOPBACK:  # Left to itself, the store listens on every interface.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
         options = {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if serves else {}
-    return TCPStore(host, port, size, serves, timedelta(minutes=30), wait_for_workers=False, **options)
-
-
-def _first_slurm_host() -> str:
-    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
-        return _LOOPBACK[0]
-    try:
-        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
-    except (KeyError, IndexError, OSError, subprocess.SubprocessError):
-        raise ConfigError("this is one of several ranks, but cannot find rank 0; set MASTER_ADDR") from None
-
-
-def _slurm_port() -> int:
-    job, step = (int(os.environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return 20_000 + (job * 31 + step) % 10_000 if job else 29_500
+    return TCPStore(host, port, None, serves, timedelta(minutes=30), wait_for_workers=False, **options)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from onward.report.performance import SAVES
 from onward.report.ranks import RankSums, straggler
 from onward.report.timeline import Life
 from onward.report.wording import counted, duration
-from onward.runs.attempts import CLEAN_ENDS
+from onward.runs.attempts import CLEAN_ENDS, FAILURES
+from onward.runs.hangs import by_place, describe_hangs
 from onward.telemetry.names import LIBRARY_IMPORT, Name
 
 _Found = Iterator[tuple[str, float, str]]  # Kind, seconds to be saved, and the advice.
@@ -30,11 +31,12 @@ _BUILDING = {
 }
 _USUAL_IMPORT_SEC = 30
 _JOURNAL_LAG_NS = 0.5e9
+_MOST_HANGS = 5
 
 
 def find(accounts: list[Account], ranks: list[RankSums], totals: dict[str, float]) -> list[dict[str, Any]]:
     """The most valuable first. `totals` is the ledger in seconds."""
-    checks = (_starved_loader, _saves, _slow_startup, _slowdown, _slow_validation, _repeated_crash)
+    checks = (_starved_loader, _saves, _slow_startup, _slowdown, _slow_validation, _repeated_crash, _hangs)
     found = [*(each for check in checks for each in check(accounts, totals)), *_straggler(ranks)]
     return [
         {"kind": kind, "message": f"{advice}. That would have saved about {duration(saved)}.", "saves_sec": saved}
@@ -152,12 +154,20 @@ def _straggler(ranks: list[RankSums]) -> _Found:
         yield "straggler", excess * worst.iterations / 1e9, f"{story} than the others. {remedy}"
 
 
+def _hangs(accounts: list[Account], totals: dict[str, float]) -> _Found:
+    for attempt in [account.life.attempt for account in accounts if account.life.end_reason == "hung"][-_MOST_HANGS:]:
+        if hangs := attempt.hangs:
+            story = f"Attempt {attempt.number} made {describe_hangs(hangs)}: {'; '.join(by_place(hangs)[:_MOST_HANGS])}"
+            remedy = f"Find the cause in attempts/{attempt.path.name}/rank*.stacks"
+            yield "hang", max(hang.stalled_sec for hang in hangs), f"{story}. {remedy}"
+
+
 def _place_of_death(life: Life) -> range:
     """The iterations that it may have died in. 0 stands for the start-up."""
     if life.end_iteration is None:
         return range(1) if life.end_reason == "error" or life.end - life.start > _JOURNAL_LAG_NS else range(0)
     first, ends = life.end_iteration + 1, life.journal.iterations.ends[-1000:]
-    if life.end_reason == "error":
+    if life.end_reason in ("error", "hung"):
         return range(first, first + 1)
     unwritten = sum(end > life.end - _JOURNAL_LAG_NS for end in ends)  # At the pace that it last had.
     return range(first, first + unwritten + 1)
@@ -166,7 +176,7 @@ def _place_of_death(life: Life) -> range:
 def _repeated_crash(accounts: list[Account], totals: dict[str, float]) -> _Found:
     groups: list[tuple[range, list[Account]]] = []
     for account in accounts:
-        if account.life.end_reason in ("error", "crashed"):
+        if account.life.end_reason in FAILURES:
             place = _place_of_death(account.life)
             shared = range(max(place.start, groups[-1][0].start), min(place.stop, groups[-1][0].stop)) if groups else ()
             redone = groups and (account.life.start_iteration or 0) <= groups[-1][0].start
@@ -177,7 +187,7 @@ def _repeated_crash(accounts: list[Account], totals: dict[str, float]) -> _Found
     for place, group in groups:
         if len(group) > 1:
             where = f"{'at' if len(place) == 1 else 'near'} iteration {place.start:,}" if place.start else "in start-up"
-            detail = group[-1].life.attempt.record.get("end_detail")
+            detail = group[-1].life.attempt.end_detail
             cause = f"with {detail[:200]}" if detail else "without a word, as when memory runs out"
             remedy = "Running it again will not help: look at that batch and at what the attempt printed"
             wasted = sum(sum(each.ledger.values()) - each.ledger["productive"] for each in group[1:]) / 1e9

@@ -1,9 +1,11 @@
 """The logged values of a run, with the rates that follow from them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from onward.report.timeline import Life, Timeline
+from onward.telemetry.names import SKIPPED
 from onward.telemetry.rates import Window
 
 
@@ -21,6 +23,16 @@ def kept_history(timeline: Timeline) -> list[dict[str, Any]]:
                 rows.append({"iteration": iteration})
             rows[-1].update(values)
     return rows
+
+
+def skipped_iterations(timeline: Timeline) -> int:
+    """Of those that the run kept. The trainer logs the count so far."""
+    for life in reversed(timeline.lives):
+        for record in reversed(life.journal.records["metrics"]):
+            count = record["values"].get(SKIPPED)
+            if record["iteration"] <= life.kept_through and isinstance(count, int | float) and math.isfinite(count):
+                return int(count)
+    return 0
 
 
 def row_kind(timeline: Timeline) -> str:

@@ -1,10 +1,12 @@
 """The report as plain data. `onward report --json` prints it, and the other views draw it."""
 
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from onward.report.account import Account
 from onward.report.findings import find
+from onward.report.history import skipped_iterations
 from onward.report.ledger import ENTRIES, downtimes
 from onward.report.performance import performance, span_totals
 from onward.report.ranks import rank_sums
@@ -37,6 +39,7 @@ def summarize(timeline: Timeline, *, brief: bool = False) -> dict[str, Any]:
     for life in timeline.lives:
         dropped.update({record["by"]: record["count"] for record in life.journal.records["dropped"]})
     return summary | {
+        "skipped_iterations": skipped_iterations(timeline),
         "findings": find(accounts, ranks, _seconds(totals)) if accounts else [],
         "performance": performance(accounts),
         "spans": span_totals(accounts),
@@ -60,8 +63,9 @@ def _attempt(account: Account) -> dict[str, Any]:
         "start_iteration": life.start_iteration,
         "end_iteration": life.end_iteration,
         "end_reason": life.end_reason,
-        "end_detail": life.attempt.record.get("end_detail"),
-        "journal_is_whole": bool(life.journal.last("end")) or life.end_reason in ("running", "crashed"),
+        "end_detail": life.attempt.end_detail,
+        "hangs": [asdict(hang) for hang in life.attempt.hangs],
+        "journal_is_whole": bool(life.journal.last("end")) or life.end_reason in ("running", "crashed", "hung"),
         "open_spans": list(still_open),  # Outermost first.
         "lost_iterations": life.kept_flags.count(False),
         "time_sec": _seconds(account.ledger),  # Its downtime is that before it.

@@ -15,7 +15,7 @@ def attempt_row(attempt: dict[str, Any]) -> list[str]:
     ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:200]})" if attempt["end_detail"] else "")
     if not attempt["journal_is_whole"]:
         ending += "; its journal ends early, so these figures are too low"
-    elif attempt["open_spans"]:
+    elif attempt["open_spans"] and not attempt["hangs"]:
         ending += f" in {attempt['open_spans'][-1][:200]}"
     times = moment(attempt["started_at"]), duration(attempt["wall_sec"])
     return [str(attempt["number"]), *times, *("-" if each is None else f"{each:,}" for each in counts), ending]
@@ -44,6 +44,8 @@ def performance_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     add("checkpoints", "save_time_avg_sec", "blocking for {} each", duration)
     add("checkpoints", "checkpoint_size_bytes", "{}", size)
     add("tag", "perf_tag", "{}", lambda tag: tag if isinstance(tag, str) else ", ".join(tag))
+    if report["skipped_iterations"]:
+        lines["skipped"] = [counted(report["skipped_iterations"], "update")]
     if len(report["ranks"]) > 1:
         lines["ranks"] = [f"{len(report['ranks']):,}"]
     if report["dropped"]:

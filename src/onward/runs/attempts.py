@@ -1,6 +1,7 @@
 """The record that each attempt keeps of itself, in `attempts/NNNN/`."""
 
 import contextlib
+import functools
 import glob
 import os
 import platform
@@ -8,17 +9,25 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from onward.runs.files import read_json_object, replace_json
+from onward.runs.hangs import Hang, describe_hangs, read_hangs
 
-EndReason = Literal["finished", "time_limit", "signal", "requested", "exited", "interrupted", "error"]
+EndReason = Literal[
+    "finished", "time_limit", "signal", "requested", "exited", "interrupted", "error", "crashed", "hung"
+]
 
 # After these the state was in the program's hands; after any other, unsaved work is gone.
 CLEAN_ENDS = frozenset({"finished", "time_limit", "signal", "requested", "exited"})
+FAILURES = frozenset({"error", "crashed", "hung"})
+PEER_DIED = "another rank has died"
+
+_writing = threading.Lock()  # The thread that saves updates the record too.
 
 
 @dataclass
@@ -52,7 +61,17 @@ class Attempt:
     @property
     def end_reason(self) -> str | None:
         """Why it ended; None if it is still running or died without a word."""
-        return self.record.get("end_reason")
+        reason = self.record.get("end_reason")
+        unexplained = reason is None or self.record.get("end_detail") == PEER_DIED
+        return "hung" if unexplained and self.hangs and not self.first_failure() else reason
+
+    @property
+    def end_detail(self) -> str | None:
+        return describe_hangs(self.hangs) if self.end_reason == "hung" and self.hangs else self.record.get("end_detail")
+
+    @functools.cached_property
+    def hangs(self) -> list[Hang]:
+        return read_hangs(self.path)
 
     def journal_path(self, rank: int) -> Path:
         return self.path / f"rank{rank}.journal"
@@ -61,9 +80,10 @@ class Attempt:
         return self.path / f"rank{rank}.log"
 
     def update(self, **facts: Any) -> None:
-        self.record.update(facts)
-        if not self.read_only:
-            replace_json(self.path / "attempt.json", self.record)
+        with _writing:
+            self.record.update(facts)
+            if not self.read_only:
+                replace_json(self.path / "attempt.json", self.record)
 
     def note_failure(self, rank: int, message: str) -> None:
         """The first rank to fail says so. The others will only find it gone."""

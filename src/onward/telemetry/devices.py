@@ -1,10 +1,11 @@
 """What telemetry asks of the machine. It uses torch only if the program has loaded it."""
 
 import numbers
-import os
 import resource
 import sys
 from typing import Any
+
+from onward.place import given_place
 
 
 def _cuda() -> Any:
@@ -29,11 +30,8 @@ def rank_and_world_size() -> tuple[int, int]:
     distributed: Any = sys.modules.get("torch.distributed")
     if hasattr(distributed, "is_initialized") and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    for names in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal():
-            return int(rank), max(int(size) if size.isdecimal() else 0, int(rank) + 1)
-    return 0, 1
+    rank, size = given_place()
+    return rank, max(size or 0, rank + 1)
 
 
 class Arriving:

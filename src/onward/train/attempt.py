@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,21 +16,26 @@ from onward import telemetry
 from onward.checkpoint.tracing import trace, write_traced
 from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe, differences
-from onward.config.sections import Config
+from onward.config.sections import Config, TrainerConfig
+from onward.config.units import format_duration, parse_duration
 from onward.config.yaml_text import dump_yaml
-from onward.errors import ConfigError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
+from onward.errors import ConfigError, LastingError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
 from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
-from onward.runs.attempts import CLEAN_ENDS, EndReason
+from onward.runs.attempts import CLEAN_ENDS, PEER_DIED, EndReason
 from onward.telemetry.names import LIBRARY_IMPORT, Name
 from onward.telemetry.phases import Application, Pause
 from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
+from onward.train.compiling import watching_compilations
 from onward.train.environment import choose_device, configured_torch, exactness
 from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
+from onward.train.launch import Launch, Pin
+from onward.train.limits import find_limit
 from onward.train.logs import AttemptLog, attempt_log
 from onward.train.loop import Loop
+from onward.train.pulse import SUPERVISED_PERIOD, Pulse
 from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume, warm_start
 from onward.train.saving import Saver
 from onward.train.signals import StopSignals, catching_stop_signals
@@ -45,19 +52,13 @@ _SAVE_BYTES_PER_SEC = 200e6
 _SAVE_OVERHEAD_SEC = 0.05
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What the command knows of an attempt better than a call of `train` does."""
-
-    started: int
-    exit_sec: float = 0.1  # How long leaving takes after the last save.
-    code_dir: Path = field(default_factory=Path.cwd)
-    imports: tuple[tuple[int, int], ...] = ()  # When libraries were being loaded.
-
-
 def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
     config = trainer.config
-    with catching_stop_signals() as signals, attempt_log(prints=(world := join()).rank == 0) as log:
+    with (
+        catching_stop_signals() as signals,
+        _watched(config.trainer, launch) as pulse,
+        attempt_log(prints=(world := join()).rank == 0) as log,
+    ):
         with world.together():
             device = choose_device(config.trainer.device, world)
         _check_same_config(config, world)
@@ -66,15 +67,27 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
         exporters = build_exporters(config)
         launch = replace(launch, imports=(*launch.imports, (began, clock())))
         with (
-            contextlib.closing(Site(config, world)) as site,
+            contextlib.closing(Site(config, world, launch.pin)) as site,
             contextlib.closing(_Life(trainer, launch, world, site, log, exporters)) as life,
         ):
             try:
-                with configured_torch(device, config.trainer):
-                    return life.live(device, signals)
+                launch.when_claimed(Pin(str(site.claim.run.path), site.url), site.claim.attempt.path)
+                pulse.tell(attempt=str(site.claim.attempt.path), rank=world.rank, size=world.size)
+                with configured_torch(device, config.trainer), watching_compilations(pulse):
+                    return life.live(device, signals, pulse)
             except BaseException as error:
+                pulse.wind_up()
                 life.fail(error)
                 raise
+
+
+@contextlib.contextmanager
+def _watched(config: TrainerConfig, launch: Launch) -> Iterator[Pulse]:
+    period = config.timeout_period
+    period = (SUPERVISED_PERIOD if launch.restarts else None) if period == "auto" else period
+    with contextlib.nullcontext(launch.pulse) if launch.pulse else contextlib.closing(Pulse()) as pulse:
+        pulse.watch(*(None if each is None else parse_duration(each) for each in (period, config.timeout_allowance)))
+        yield pulse
 
 
 def _check_same_config(config: Config, world: World) -> None:
@@ -102,7 +115,7 @@ class _Life:
         for began, ended in launch.imports:
             self._session.local.track.spans.extend((LIBRARY_IMPORT, began, ended))
 
-    def live(self, device: torch.device, signals: StopSignals) -> tuple[Job, EndReason]:
+    def live(self, device: torch.device, signals: StopSignals, pulse: Pulse) -> tuple[Job, EndReason]:
         config, site, world = self._trainer.config, self._site, self._world
         config_text = dump_yaml(describe(config._tree()))
         if world.rank == 0:
@@ -110,9 +123,13 @@ class _Life:
         with telemetry.timed_span(Name.DIST_INIT) if world.size > 1 else contextlib.nullcontext():
             layout = make_layout(config, world, device)
         checkpoint = world.lead(lambda: find_checkpoint(site.claim, site.store, must=config.job.resume == "must"))
-        stopper = Stopper(config.trainer.max_time_per_run, self._launch.started, self._launch.exit_sec, signals, world)
+        launch = self._launch
+        limit = find_limit(
+            config.trainer.max_time_per_run, launch.limit_from or launch.started, ask_slurm=world.rank == 0
+        )
+        stopper = Stopper(limit, launch.exit_sec, signals, world)
         job = self._job = Job(
-            self._trainer, site.claim.run.path, layout, stopper, self._previous.record if self._previous else {}
+            self._trainer, site.claim.run.path, layout, stopper, pulse, self._previous.record if self._previous else {}
         )
         if checkpoint is not None:
             resume(job, checkpoint, self._previous, config_text)
@@ -136,7 +153,13 @@ class _Life:
         site.tidy(job.ctx.iteration)
         if mirror := site.open_mirror():
             mirror.start()
-        self._saver = Saver(job, site.store, self._attempt, mirror, changed=checkpoint is None)
+        if limit is not None and limit.of_slurm:
+            logger.info(
+                "the Slurm allocation leaves %s to train and save",
+                format_duration(timedelta(seconds=max(0, round(limit.seconds_left())))),
+            )
+        self._saver = Saver(job, site, launch.started, changed=checkpoint is None)
+        launch.when_built(job)
         return job, self._train(job, self._saver)
 
     def _estimate_costs(self, job: Job) -> None:
@@ -187,6 +210,7 @@ class _Life:
         with telemetry.training_loop(ctx.iteration, train_iterations_target_or_fn=ctx.max_iter):
             self._session.recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
             Loop(job, saver).run()
+        job.pulse.wind_up()
         reason = "finished" if job.finished and not job.validations.owed else stopper.reason
         assert reason is not None
         if reason == "finished":
@@ -201,7 +225,9 @@ class _Life:
             with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
                 self._finish_mirror()
         self._ending = reason, None if reason == "finished" else stopper.detail
-        self._attempt.record.update(save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec)
+        self._attempt.record.update(
+            save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec, **saver.auto.facts()
+        )
         self._attempt.end(*self._ending)
         if reason == "finished":
             logger.info("finished at iteration %d", ctx.iteration)
@@ -243,7 +269,7 @@ class _Life:
         echo = self._world.size > 1 and peer_is_gone(error)
         if self._world.size > 1 and not echo and not interrupted:
             self._attempt.note_failure(self._world.rank, one_line(error))
-        detail = self._attempt.first_failure() or ("another rank has died" if echo else one_line(error))
+        detail = self._attempt.first_failure() or (PEER_DIED if echo else one_line(error))
         self._ending = "interrupted" if interrupted else "error", detail
         self._session.recorder.held = False
         self._application._fail(error)
@@ -253,7 +279,7 @@ class _Life:
         if echo:
             raise PeerError(f"{detail}; the same command goes on from the last checkpoint") from None
         if isinstance(error, RefusedError):  # It is too late to say that nothing has changed.
-            raise OnwardError(str(error)) from error
+            raise LastingError(str(error)) from error
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -71,11 +71,16 @@ class Hooks:
         self._run = run
         for name, callback in callbacks.items():
             _check(f"trainer.callbacks.{name}", callback)
-        self._ctx = ctx
+        self._ctx, self.callbacks = ctx, callbacks
         self._stateful = {name: each for name, each in callbacks.items() if hasattr(each, "state_dict")}
-        self._listeners: dict[str, list[Callable[[Context], None]]] = {
-            hook: [getattr(each, hook) for each in callbacks.values() if _overrides(each, hook)] for hook in _HOOKS
-        }
+        self._listeners: dict[str, list[Callable[[Context], None]]] = {hook: [] for hook in _HOOKS}
+        for callback in callbacks.values():
+            self.add(callback)
+
+    def add(self, callback: Any) -> None:
+        for hook in _HOOKS:
+            if _overrides(callback, hook):
+                self._listeners[hook].append(getattr(callback, hook))
 
     def fire(self, hook: str) -> None:
         if listeners := self._listeners[hook]:

@@ -27,6 +27,7 @@ from onward.train.callbacks import Hooks
 from onward.train.context import Context
 from onward.train.logbook import Logbook
 from onward.train.parts import build_part
+from onward.train.pulse import Pulse
 from onward.train.sizes import Sizes
 from onward.train.step import Step
 from onward.train.stopping import Stopper
@@ -44,11 +45,17 @@ class Validations:
 
 class Job:
     def __init__(
-        self, trainer: "Trainer", run_dir: Path, layout: Layout, stopper: Stopper, recorded: Mapping[str, Any]
+        self,
+        trainer: "Trainer",
+        run_dir: Path,
+        layout: Layout,
+        stopper: Stopper,
+        pulse: Pulse,
+        recorded: Mapping[str, Any],
     ) -> None:
         """`recorded` is the record of the run's last attempt, if it has one."""
         config, device = trainer.config, layout.device
-        self.layout, self.stopper, self.logbook = layout, stopper, Logbook(layout)
+        self.layout, self.stopper, self.pulse, self.logbook = layout, stopper, pulse, Logbook(layout)
         with telemetry.dataloader_init():
             self.feed, self.validation_feed = build_feeds(trainer, layout)
         self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data, recorded)
@@ -121,6 +128,7 @@ class Job:
                 "options": [*one_time_options(self.ctx.config.checkpoint), *sorted(self.used_permissions)],
                 "micro_batches": self.sizes.micro_batches,
                 "validations": vars(self.validations),
+                "skips": self.updater.guard.read()._asdict(),
                 "metrics": self.logbook.latest(),
                 "data": self.data_identity(),
             },

@@ -16,7 +16,9 @@ from onward.train.flops import FlopCounter
 from onward.train.job import Job
 from onward.train.parts import SINGLE
 from onward.train.progress import Display
+from onward.train.pulse import Phase
 from onward.train.saving import Saver
+from onward.train.skipping import Skips
 from onward.train.validation import validate
 
 _DATA_LOADING = Name.DATA_LOADING.value
@@ -30,6 +32,8 @@ class Loop:
         self._display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
         every = self._config.validation_iter
         self._validate_every = None if every is None else Period.parse(every)
+        self._skips = Skips(job)
+        self._steady_from = job.ctx.iteration + 2  # The first two start the loader, compile and count FLOPs.
         self._samples = 0  # Of the iteration that is running.
         self._count = job.sizes.micro_batches // job.layout.shape.data  # This rank's in an iteration.
         counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
@@ -52,6 +56,9 @@ class Loop:
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
         began, epoch_before = time.perf_counter(), ctx.epoch
+        job.pulse.enter(
+            Phase.ITERATION if ctx.iteration >= self._steady_from else Phase.FIRST_ITERATIONS, ctx.iteration + 1
+        )
         with Iteration() as span:
             book.begin_iteration()
             job.hooks.fire("on_iteration_start")
@@ -81,6 +88,7 @@ class Loop:
 
     def _accumulate(self, batches: Batches) -> Scalar | None:
         job, scaler, self._samples = self._job, self._job.updater.scaler, 0
+        job.updater.buffers.take()
         work = Work(
             forward=functools.partial(self._forward, batches),
             passes=self._count,
@@ -106,6 +114,7 @@ class Loop:
         job = self._job
         with timed_span(_DATA_LOADING):
             batch = next(batches)
+        job.pulse.beat()
         self._samples += batch.samples * job.layout.shape.data
         if self._flops is not None and index == self._count - 1:
             self._flops.start(batch.samples)
@@ -131,9 +140,10 @@ class Loop:
         job, iteration = self._job, self._job.ctx.iteration
         row: dict[str, float] = {}
         scheduled = iteration % self._config.logging_iter == 0 or job.validations.owed or job.finished
-        if scheduled:
+        if self._skips.look(scheduled) or scheduled:
+            job.logbook.due = True
             job.logbook.reduce()
-        if scheduled or job.logbook.due:
+        if job.logbook.due:
             row = job.logbook.write()
         self._display.iteration(iteration, row)
 

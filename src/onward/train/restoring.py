@@ -86,6 +86,7 @@ def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice:
         ctx.iteration, ctx.epoch, job.origin = progress["iteration"], job.feed.epoch, progress["origin"]
         job.validations = Validations(**progress["validations"])
         job.logbook.restore(progress["metrics"], measured if not notes and "model" in parts else {})
+        job.updater.guard.load_state_dict(progress["skips"])
         if state["scaler"]:
             job.updater.scaler.load_state_dict(state["scaler"])
     if parts & {"optim", "scheduler"}:

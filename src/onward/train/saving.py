@@ -11,19 +11,19 @@ from onward import telemetry
 from onward.checkpoint.custom import write_with
 from onward.checkpoint.format import Snapshot
 from onward.checkpoint.joining import follow, lead
-from onward.checkpoint.mirror import Mirror
 from onward.checkpoint.staging import Stager
-from onward.checkpoint.store import Store
 from onward.checkpoint.tree import UnsavableError
 from onward.config.units import Period, parse_duration
 from onward.errors import OnwardError, peer_is_gone
 from onward.randomness import own_randomness
-from onward.runs.attempts import Attempt
 from onward.runs.checkpoints import Checkpoint
 from onward.telemetry.names import Name
 from onward.telemetry.phases import Pause
 from onward.telemetry.session import active
+from onward.train.interval import AutoInterval
 from onward.train.job import Job
+from onward.train.pulse import Phase
+from onward.train.site import Site
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Write(threading.Thread):
         super().__init__(name="onward-save", daemon=True)
         self.planned, self.snapshot = planned, snapshot
         self.error: BaseException | None = None
-        self.blocked_sec = self.total_sec = 0.0
+        self.blocked_sec = self.total_sec = self.busy_sec = 0.0
         self._saver, self._began = saver, began
 
     def run(self) -> None:
@@ -46,17 +46,20 @@ class _Write(threading.Thread):
         except BaseException as error:
             self.error = error
         self.total_sec = time.perf_counter() - self._began
+        self.busy_sec = time.thread_time() if self.ident else 0.0
 
 
 class Saver:
-    def __init__(self, job: Job, store: Store, attempt: Attempt, mirror: Mirror | None, *, changed: bool) -> None:
+    def __init__(self, job: Job, site: Site, started: int, *, changed: bool) -> None:
         self.changed = changed  # Whether the job's state is ahead of the newest checkpoint.
-        self._job, self._store, self._attempt, self._mirror = job, store, attempt, mirror
+        self._job, self._store, self._attempt, self._mirror = job, site.store, site.claim.attempt, site.mirror
         self._config = config = job.ctx.config.checkpoint
         self._every = None if config.save_iter is None else Period.parse(config.save_iter)
         self._keep_every = None if config.keep_every is None else Period.parse(config.keep_every)
-        interval = config.save_interval
-        self._interval_sec = math.inf if interval is None else parse_duration(interval).total_seconds()
+        fixed = config.save_interval not in (None, "auto")
+        self._fixed_sec = parse_duration(config.save_interval).total_seconds() if fixed else math.inf
+        self.auto = AutoInterval(site.claim.earlier, started, guessed_cost=job.stopper.save_sec)
+        self._adapts = config.save_interval == "auto" and job.ctx.rank == 0
         self._warn_of_monitor = config.monitor != "val_loss"
         self._last_save = time.perf_counter()
         self._wanted = False  # By this rank alone.
@@ -89,7 +92,7 @@ class Saver:
         writing = self._write is not None and self._write.is_alive()
         return (
             self._wanted or self._job.ctx._save_requested,
-            time.perf_counter() - self._last_save >= self._interval_sec,
+            time.perf_counter() - self._last_save >= (self.auto.seconds() if self._adapts else self._fixed_sec),
             writing,
         )
 
@@ -113,6 +116,7 @@ class Saver:
         if not self.changed:
             return
         self._wait()
+        job.pulse.enter(Phase.SAVE, iteration)
         job.logbook.reduce()
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
@@ -123,7 +127,9 @@ class Saver:
                 raise OnwardError(str(error)) from None
             self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
-            planned = self._store.plan(iteration, self._attempt.number, scores, self._permanent)
+            planned = self._store.plan(
+                iteration, self._attempt.number, scores, self._permanent, job.updater.guard.read().in_a_row > 0
+            )
             write = _Write(self, planned, self._stager.stage(snapshot) if in_background else snapshot, began)
             write.start() if in_background else write.run()
             self._write, write.blocked_sec = write, time.perf_counter() - began
@@ -146,14 +152,14 @@ class Saver:
                 checkpoint = commit(lambda folder: write_with(custom, snapshot, folder))
         telemetry.on_save_checkpoint_success(checkpoint.iteration, size_bytes=checkpoint.size_bytes)
         if self._ranks.rank == 0:
-            if "has_saved" not in self._attempt.record:
-                with contextlib.suppress(OSError):
-                    self._attempt.update(has_saved=True)
+            with contextlib.suppress(OSError):
+                self._attempt.update(has_saved=True, **self.auto.facts())
             self._store.prune()
         return checkpoint
 
     def _wait(self) -> None:
         if self._write is not None:
+            self._job.pulse.enter(Phase.SAVE, self._job.ctx.iteration)
             with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
                 self._write.join()
             self._conclude()
@@ -164,10 +170,14 @@ class Saver:
         if write.error is not None:
             raise write.error
         job.stopper.save_sec = write.total_sec + (self._mirror.upload_sec if self._mirror else 0)
+        job.pulse.enter(Phase.SAVE, job.ctx.iteration)
+        # On the CPU, the thread that writes takes its time from training too.
+        self.auto.note_save(write.blocked_sec + (write.busy_sec if job.ctx.device.type == "cpu" else 0))
         waited = f", for which training waited {write.blocked_sec * 1e3:.0f} ms" if write.ident else ""
         logger.info(
-            "saved iteration %d (%.3g MB) in %.2f s%s",
+            "saved iteration %d (%.3g MB) in %.2f s%s%s",
             *(write.planned.iteration, write.planned.size_bytes / 1e6, write.total_sec, waited),
+            f"; the interval is now {self.auto.seconds():.1f} s" if self._adapts else "",
             extra={"log_only": not self._config.verbose},
         )
         job.ctx.last_checkpoint = write.planned.path

@@ -14,6 +14,7 @@ from onward.runs.bucket import Bucket, BucketError
 from onward.runs.checkpoints import list_checkpoints
 from onward.runs.directory import MARKER, Claim, Seat, claim_next_version
 from onward.runs.remote import RemoteRun
+from onward.train.launch import Pin
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +24,14 @@ class Site:
 
     claim: Claim | Seat
 
-    def __init__(self, config: Config, world: World) -> None:
-        self._config, self._leads = config, world.rank == 0
+    def __init__(self, config: Config, world: World, pin: Pin | None) -> None:
+        self._config, self._leads, self._pin = config, world.rank == 0, pin
         self._bucket: Bucket | None = None
         self._listed: RemoteRun | None = None
         self.timeout_sec = parse_duration(config.job.object_store.timeout).total_seconds()
-        self.url = run_url(config.job)
+        self.url = pin.url if pin else run_url(config.job)
         try:
-            attempt = world.lead(self._lead)
+            attempt, self.url = world.lead(self._lead)
             with world.together():
                 self.claim = self.claim if self._leads else Seat(attempt)
         except BaseException:
@@ -42,9 +43,10 @@ class Site:
         self.store = Store(self.claim.run.checkpoints_path, config.checkpoint, self._listed)
         self.mirror: Mirror | None = None
 
-    def _lead(self) -> Path:
-        self.claim = self._claim(run_path(self._config.job).absolute())  # The user's code may change the directory.
-        return self.claim.attempt.path
+    def _lead(self) -> tuple[Path, str | None]:
+        path = Path(self._pin.run_dir) if self._pin else run_path(self._config.job)
+        self.claim = self._claim(path.absolute())  # The user's code may change the directory.
+        return self.claim.attempt.path, self.url
 
     def tidy(self, iteration: int) -> None:
         if self._leads:
@@ -57,7 +59,7 @@ class Site:
         return self._bucket
 
     def _claim(self, path: Path) -> Claim:
-        if self._config.job.resume != "never":
+        if self._config.job.resume != "never" or self._pin:
             return Claim(path, "trainer", self._pull if self.url else None)
         try:
             keys = self.connect().sizes(self.url) if self.url else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,10 +27,11 @@ _IGNORED_LABEL = -100
 
 class Step:
     def __init__(self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout) -> None:
-        self._ctx, self._get_batch, self._layout = ctx, get_batch, layout
+        self._ctx, self.get_batch, self._layout = ctx, get_batch, layout
         self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
-        self._training = self._validation = _training_function(ctx.config.step, ctx.model, ctx.device)
+        self.function = None if ctx.config.step is None else _users_function(ctx.config.step, ctx.model, ctx.device)
+        self._training = self._validation = _training_function(self.function, ctx.model)
         if hasattr(ctx.model, "validation_step"):
             self._validation = _method("validation_step")
 
@@ -41,7 +43,7 @@ class Step:
             raise ConfigError(
                 "the step's loss depends on no trainable parameter; do not detach it or compute it under no_grad"
             )
-        return outcome
+        return _infectious(outcome)
 
     def validate(self, batch: MicroBatch, number: int) -> Outcome:
         outcome = self._layout.run(lambda: self._call(self._validation, batch, Purpose.VALIDATION_FORWARD, number))
@@ -55,7 +57,7 @@ class Step:
     def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> Outcome:
         ctx = self._ctx
         plant(self._seed, purpose, number, device=ctx.device)
-        data = self._get_batch(batch.data, ctx.device)
+        data = self.get_batch(batch.data, ctx.device)
         if self._channels_last:
             data = tree_map_only(Tensor, _channels_last, data)
         logged = ctx._logbook.in_step = {}
@@ -68,13 +70,20 @@ class Step:
         return outcome if batch.counts else outcome._replace(weight=0.0)
 
 
+def _infectious(outcome: Outcome) -> Outcome:
+    """A loss that is not finite can have a finite gradient. All ranks learn of it through one that is not."""
+    loss, weight, value = outcome.loss, outcome.weight, outcome.scalars["loss"]
+    assert loss is not None
+    if isinstance(value, Tensor):
+        return outcome._replace(loss=loss * torch.where(value.isfinite() | (weight == 0), 1.0, math.nan))
+    return outcome if math.isfinite(value) or not weight else outcome._replace(loss=loss * math.nan)
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _training_function(step: Any, model: nn.Module, device: torch.device) -> _Function:
-    if step is None:
-        return _method("training_step") if hasattr(model, "training_step") else _ModelsOwnLoss(model)
+def _users_function(step: Any, model: nn.Module, device: torch.device) -> Any:
     if is_lazy(step) and inspect.isfunction((call := Call(step, "step")).target) and call.missing():
         step = {**step, "_partial_": True}  # It names the step itself, not a maker of one.
     function = build(locate(step, "step"), "step")
@@ -84,6 +93,12 @@ def _training_function(step: Any, model: nn.Module, device: torch.device) -> _Fu
         if {each for each in function.parameters() if each.requires_grad} - set(model.parameters()):
             raise ConfigError("step has parameters, which would be neither trained nor saved; put them in the model")
         function.to(device)
+    return function
+
+
+def _training_function(function: Any, model: nn.Module) -> _Function:
+    if function is None:
+        return _method("training_step") if hasattr(model, "training_step") else _ModelsOwnLoss(model)
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     if "ctx" in signature.parameters and _binds(signature, 2, ctx=None):
         return lambda model, batch, ctx: function(model, batch, ctx=ctx)

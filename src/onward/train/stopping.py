@@ -1,12 +1,10 @@
 """When an attempt stops: on a signal, on request, or early enough to save within its time limit."""
 
 import logging
-from datetime import timedelta
 
-from onward.config.units import format_duration, parse_duration
 from onward.parallel.world import World
 from onward.runs.attempts import EndReason
-from onward.telemetry.recorder import clock
+from onward.train.limits import Limit
 from onward.train.signals import StopSignals
 
 logger = logging.getLogger(__name__)
@@ -15,24 +13,21 @@ _FORGET = 0.9  # How much of a slow iteration is remembered after each quicker o
 
 
 class Stopper:
-    def __init__(
-        self, limit: timedelta | str | None, started: int, exit_sec: float, signals: StopSignals, world: World
-    ) -> None:
-        """`started` is on the telemetry's clock. `exit_sec` is what leaving takes after the save."""
+    def __init__(self, limit: Limit | None, exit_sec: float, signals: StopSignals, world: World) -> None:
+        """`exit_sec` is what leaving takes after the save."""
         self.reason: EndReason | None = None
         self.requested = False
         self.progressed = False  # Until then, the time limit does not count.
         self.save_sec = 0.0
         self.iteration_sec: float | None = None
-        self._limit = None if limit is None else parse_duration(limit)
-        self._started, self._exit_sec = started, exit_sec
+        self._limit, self._exit_sec = limit, exit_sec
         self._signals, self._world = signals, world
         self._first_sec: float | None = None
 
     @property
     def detail(self) -> str | None:
         if self.reason == "time_limit" and self._limit:
-            return format_duration(self._limit)
+            return self._limit.length
         return (self._signals.received or "a signal to another rank") if self.reason == "signal" else None
 
     def note_iteration(self, seconds: float) -> None:
@@ -61,15 +56,15 @@ class Stopper:
         return self.reason is not None
 
     def _seconds_left(self) -> float:
-        if self._limit is None:
-            return float("inf")
-        return self._limit.total_seconds() - (clock() - self._started) / 1e9
+        return float("inf") if self._limit is None else self._limit.seconds_left()
 
     def warn_of_overrun(self) -> None:
         if self._limit and (over := -self._seconds_left()) > 0:
             logger.warning(
-                "this attempt overran trainer.max_time_per_run=%s by %.1f s, because each attempt starts up, "
+                "this attempt overran %s by %.1f s, because each attempt starts up, "
                 "makes some progress and saves; give it more time",
-                format_duration(self._limit),
+                "its share of the allocation"
+                if self._limit.of_slurm
+                else f"trainer.max_time_per_run={self._limit.length}",
                 over,
             )

@@ -14,8 +14,9 @@ from onward.data.batches import to_device
 from onward.errors import ConfigError
 from onward.telemetry.recorder import clock
 from onward.train import parts
-from onward.train.attempt import Launch, run_attempt
+from onward.train.attempt import run_attempt
 from onward.train.instruments import check_telemetry
+from onward.train.launch import Launch
 
 _BUILDERS = {
     "model": "build_model",

@@ -11,11 +11,13 @@ from onward.data.loaders import empty
 from onward.errors import OnwardError
 from onward.parallel.layout import Outcome
 from onward.train.job import Job
+from onward.train.pulse import Phase
 
 
 def validate(job: Job) -> dict[str, float] | None:
     """Returns the scores; or None if a stop cut it off, and then all is as it was before."""
     ctx = job.ctx
+    job.pulse.enter(Phase.VALIDATION, ctx.iteration)
     if job.stopper.during_validation(0.0):
         return None
     with telemetry.validation_loop(), job.averaged():
@@ -50,6 +52,7 @@ def _outcomes(job: Job) -> list[Outcome] | None:
                 return None
             with telemetry.validation_iteration():
                 outcomes.append(job.step.validate(batch, number * layout.shape.data + layout.data_rank))
+            job.pulse.beat()
             batch_sec = (time.perf_counter() - began) / (number + 1)
     if not outcomes:
         raise empty("dataloader_val")

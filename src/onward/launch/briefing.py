@@ -1,0 +1,57 @@
+"""What a supervisor tells each rank, and what the rank leaves for it in a folder of theirs."""
+
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.runs.files import read_json_object
+from onward.train.launch import Pin
+
+_VARIABLE = "ONWARD_BRIEFING"
+
+
+@dataclass(frozen=True)
+class Briefing:
+    started: int
+    limit_from: int
+    restarts: bool = False
+    pin: Pin | None = None
+    drill: dict[str, Any] | None = None  # The probe's plan.
+    folder: str = ""
+    rank: int = 0
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def take(cls) -> "Briefing | None":
+        """It is taken out of the environment, since a program that this rank starts is no rank."""
+        if (text := os.environ.pop(_VARIABLE, None)) is None:
+            return None
+        fields = json.loads(text)
+        return cls(**{**fields, "pin": fields["pin"] and Pin(*fields["pin"])})
+
+    def _path(self, kind: str) -> Path:
+        return Path(self.folder, f"{self.rank}.{kind}")
+
+    @property
+    def pulse_path(self) -> Path:
+        return self._path("pulse")
+
+    def leave_claim(self, pin: Pin, attempt: Path) -> None:
+        self._path("claim").write_text(json.dumps({"pin": pin, "attempt": str(attempt)}))
+
+    def claim(self) -> tuple[Pin, Path] | None:
+        found = read_json_object(self._path("claim"))
+        return (Pin(*found["pin"]), Path(found["attempt"])) if found else None
+
+    def leave_last_words(self, text: str, *, echo: bool, lasting: bool) -> None:
+        """An `echo` only says that another rank is gone."""
+        words = {"text": text, "echo": echo, "lasting": lasting, "time": time.time()}
+        self._path("words").write_text(json.dumps(words))
+
+    def last_words(self) -> dict[str, Any] | None:
+        return read_json_object(self._path("words"))

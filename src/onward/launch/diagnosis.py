@@ -1,0 +1,146 @@
+"""Comparing what the drill's runs noted, and saying what a difference means."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+# In the order in which an iteration makes them.
+_STAGES = (
+    "first weights",
+    "batch",
+    "loss",
+    "gradient",
+    "learning rate",
+    "weight",
+    "optimizer state",
+    "EMA",
+    "validation loss",
+)
+_MOST_NAMED = 3
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    lines: list[str]
+
+
+class Key(NamedTuple):
+    iteration: int
+    stage: int  # -1 for loose state, which may differ without harm.
+    rank: int
+    name: str
+
+    def __str__(self) -> str:
+        what = _STAGES[self.stage] + (f" of {self.name}" if self.name else "")
+        what = f"the weight {self.name}" if _STAGES[self.stage].startswith(("weight", "first")) else f"the {what}"
+        when = f"at iteration {self.iteration}" if self.stage else "before the first iteration"
+        return f"{when}, in {what}" + f" on rank {self.rank}" * (self.rank > 0)
+
+
+@dataclass
+class Trace:
+    marks: dict[Key, list[tuple[str, int]]]  # Each with the iteration at which its attempt began.
+    acts: dict[str, int]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Trace":
+        marks = defaultdict(list)
+        for path in folder.glob("rank*.jsonl"):
+            lines = [line for line in path.read_text().splitlines() if line.endswith("}")]
+            for note in map(json.loads, lines):
+                stage = _STAGES.index(note["what"]) if note["what"] in _STAGES else -1
+                for name, mark in note["marks"].items():
+                    marks[Key(note["iteration"], stage, int(path.stem[4:]), name)].append((mark, note["start"]))
+        acts = {act: int((folder / act).read_text()) for act in ("signal", "kill") if (folder / act).exists()}
+        return cls(dict(marks), acts)
+
+    @property
+    def length(self) -> int:
+        return len({key.iteration for key in self.marks if key.stage == _STAGES.index("batch")})
+
+    def differs(self, other: "Trace", key: Key) -> bool:
+        own, others = ({mark for mark, _ in trace.marks.get(key, [])} for trace in (self, other))
+        return own != others
+
+
+def first_difference(one: Trace, other: Trace) -> Key | None:
+    keys = [key for key in one.marks | other.marks if key.stage >= 0 and one.differs(other, key)]
+    return min(keys, key=lambda key: key[:3], default=None)
+
+
+def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdict:
+    """`again` is a second unbroken run, if the first two differ."""
+    if (key := first_difference(unbroken, interrupted)) is None or again is None:
+        if missed := {"signal", "kill"} - interrupted.acts.keys():
+            return Verdict(False, [f"FAILED: the job ended before its {min(missed)}, so nothing is proved."])
+        when = f"a SIGTERM in iteration {interrupted.acts['signal']} and a kill -9 in {interrupted.acts['kill']}"
+        same = "Batches, losses, gradients, weights and optimizer state match an unbroken run's bit for bit"
+        return Verdict(
+            True, [f"passed: the job resumes exactly. {same}, over {unbroken.length} iterations with {when}."]
+        )
+    origin = min(each.iteration for each in unbroken.marks)
+    resumed_at = max((start for _, start in interrupted.marks.get(key, [])), default=origin)
+    chance = first_difference(unbroken, again)
+    if chance is not None and (chance[:2] <= key[:2] or resumed_at == origin):
+        return _of_chance(chance, _suspects(chance, unbroken, again))
+    if resumed_at == origin:
+        return _of_chance(key, _suspects(key, unbroken, interrupted))
+    suspects = [name for name in _suspects(key, unbroken, interrupted) if name not in _suspects(key, unbroken, again)]
+    if _STAGES[key.stage] == "batch":
+        remedy = (
+            "The dataset, sampler or collation keeps something from one sample to the next, such as a counter or a "
+            "generator of its own. Derive it from the index, or draw from the global generators, which Onward seeds."
+        )
+    else:
+        remedy = (
+            "Keep it in a buffer of the model, or in a callback with state_dict and load_state_dict, "
+            "or derive it from ctx.iteration."
+        )
+    lines = [
+        "FAILED: state is kept outside the checkpoint.",
+        f"After resuming from iteration {resumed_at}, the run first differs {key}. Two unbroken runs agree there.",
+    ]
+    return Verdict(False, [*lines, *_named("Not restored", suspects), remedy])
+
+
+def _suspects(key: Key, one: Trace, other: Trace) -> list[str]:
+    """Loose state that differed when that iteration began."""
+    loose = (each for each in one.marks | other.marks if each.stage < 0 and each.iteration == key.iteration)
+    names = dict.fromkeys(each.name for each in loose if one.differs(other, each))
+    of_data = _STAGES[key.stage] == "batch"
+    return [name for name in names if name.removeprefix("the generator ").startswith("dataset.") == of_data]
+
+
+def _named(label: str, names: list[str]) -> list[str]:
+    more = f"; and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return [f"{label}: {'; '.join(names[:_MOST_NAMED])}{more}."] if names else []
+
+
+def _of_chance(key: Key, suspects: list[str]) -> Verdict:
+    generators = [name for name in suspects if name.startswith("the generator ")]
+    seeded = "Draw from the global generators of Python, NumPy or torch, which Onward seeds"
+    if _STAGES[key.stage] in ("batch", "first weights") or generators:
+        where = {"batch": "the dataset", "first weights": "building the model"}.get(_STAGES[key.stage], "training")
+        cause = f"unseeded randomness in {where}"
+        remedy = f"Look for a private generator, the clock, or the order of a set or a directory. {seeded}."
+    else:
+        cause, suspects = "a nondeterministic operation", []
+        remedy = (
+            "Batches and weights were the same until then, so the checkpoint is not at fault. Look for a custom "
+            "kernel, a sum whose order depends on threads, or a draw from a private generator."
+        )
+    lines = [f"FAILED: {cause}.", f"Even without an interruption, two runs first differ {key}."]
+    return Verdict(False, [*lines, *_named("Differs from run to run", generators or suspects), remedy])
+
+
+def lacking_kernel(error: str) -> Verdict | None:
+    """torch refuses such an operation, since the drill asks for deterministic ones."""
+    if (match := re.search(r"Error: (.*) does not have a deterministic implementation", error)) is None:
+        return None
+    remedy = "Replace it; until then a resume restores the state, but no two runs have the same bits."
+    return Verdict(
+        False, ["FAILED: a nondeterministic operation.", f"torch has no deterministic kernel for {match[1]}.", remedy]
+    )

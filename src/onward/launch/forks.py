@@ -1,0 +1,152 @@
+"""The process that ranks are forked from, so that a restart does not wait for imports.
+
+It has loaded libraries and nothing else: after a tensor operation or a CUDA call, its children could hang.
+It is in a session of its own, so that it outlives a killed supervisor for long enough to kill the ranks.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import subprocess
+import sys
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from onward.launch.endings import EXIT_STOPPED
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+_SERVER = "from onward.launch.forks import serve; serve(); from onward.cli import main; main()"
+_LIBRARIES = ("onward.cli", "onward.train.trainer", "onward.parallel.replicated", "torch._dynamo", "omegaconf")
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class Forks:
+    """The supervisor's end. If the server dies, its ranks count as killed, and the next start makes a new one."""
+
+    def __init__(self, environment: dict[str, str], output: int | None = None) -> None:
+        self._environment, self._output = environment, output
+        self._ranks: list[int] = []
+        self._open()
+
+    def _open(self) -> None:
+        self._line, theirs = Pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # It never takes them; a rank does once it can.
+        try:
+            with theirs:
+                self._server = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._output,
+                    stderr=self._output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _ask(self, *request: Any) -> Any:
+        try:
+            self._line.send(request)
+            return self._line.recv()
+        except (EOFError, OSError):
+            return None
+
+    def start(self, argv: list[str], environments: list[dict[str, str]]) -> list[int] | None:
+        """Returns the process ids; None if the server could not load the libraries."""
+        if self._server.poll() is not None:
+            self._line.close()
+            self._open()
+        self._ranks = self._ask("start", argv, environments) or []
+        return self._ranks or None
+
+    def exit_codes(self) -> dict[int, int]:
+        """Of those that have ended, by process id."""
+        codes: dict[int, int] | None = self._ask("poll")
+        return dict.fromkeys(self._ranks, -signal.SIGKILL) if codes is None else codes
+
+    def kill_ranks(self) -> None:
+        if self._ask("kill") is None:
+            _kill_groups(self._ranks)
+            self._server.wait()
+        self._ranks = []
+
+    def close(self) -> None:
+        self.kill_ranks() if self._ranks else None
+        self._line.close()
+        self._server.kill()
+        self._server.wait()
+
+
+def _kill_groups(ranks: list[int]) -> None:
+    """With their loaders' workers."""
+    for rank in ranks:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(rank, signal.SIGKILL)
+
+
+def serve() -> None:
+    """Returns only in a rank, which then has its own arguments and environment."""
+    line, codes = Connection(int(sys.argv[1])), dict[int, int | None]()
+    _load_libraries()
+    try:
+        while True:
+            request, *arguments = line.recv()
+            if request == "start":
+                for environment in arguments[1]:
+                    if not (rank := _fork()):
+                        line.close()
+                        sys.argv = arguments[0]
+                        return os.environ.update(environment)
+                    codes[rank] = None
+                line.send(list(codes))
+            elif request == "poll":
+                _reap(codes, os.WNOHANG)
+                line.send({rank: code for rank, code in codes.items() if code is not None})
+            else:
+                _kill_groups(list(codes))
+                _reap(codes, 0)
+                codes.clear()
+                line.send(True)
+    except (EOFError, ConnectionError):
+        _kill_groups(list(codes))
+        os._exit(1)
+
+
+def _load_libraries() -> None:
+    given = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Should an import ask, CUDA then stays untouched.
+    gc.disable()
+    for name in _LIBRARIES:
+        import_module(name)
+    gc.freeze()  # Collections then neither take time for these objects nor copy their pages.
+    gc.enable()
+    if not given:
+        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+
+
+def _fork() -> int:
+    prctl: Any = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
+    sys.stdout.flush()
+    rank = os.fork()
+    with contextlib.suppress(OSError):
+        os.setpgid(rank, rank)  # On both sides, so that the group exists whichever runs first.
+    if not rank:
+        prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    return rank
+
+
+def _reap(codes: dict[int, int | None], options: int) -> None:
+    for rank in [rank for rank, code in codes.items() if code is None]:
+        ended, status = os.waitpid(rank, options)
+        if ended:
+            codes[rank] = os.waitstatus_to_exitcode(status)
+            if codes[rank] not in (
+                0,
+                EXIT_STOPPED,
+            ):  # Its workers hold its connections open, and the others would wait.
+                _kill_groups([rank])

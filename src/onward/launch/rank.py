@@ -1,0 +1,77 @@
+"""One process of `onward run`: from its config to its exit code."""
+
+import functools
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+
+from onward.errors import LastingError, OnwardError, RefusedError, peer_is_gone
+from onward.launch.briefing import Briefing
+from onward.launch.endings import EXIT_INTERRUPTED, EXIT_STOPPED
+from onward.report.wording import printable
+from onward.telemetry.devices import rank_and_world_size
+from onward.train.launch import Launch
+from onward.train.pulse import SUPERVISED_PERIOD, Pulse
+from onward.train.signals import StopSignals
+
+_EXIT_SEC = 1.5  # What Python takes to unload torch, with some to spare.
+_CONFIG_ALLOWANCE = timedelta(hours=4)  # Until the config has loaded, and can say.
+
+
+def run_rank(work: Callable[[Launch], int], started: int) -> int:
+    """`work` returns the exit code, unless it raises."""
+    briefing, launch = Briefing.take(), Launch(started, exit_sec=_EXIT_SEC)
+    StopSignals().install()
+    try:
+        code = work(launch if briefing is None else _briefed(launch, briefing))
+    except (Exception, KeyboardInterrupt) as error:  # The command-line library would take some for its own.
+        code = explain(error, briefing)
+    finally:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # A late one must not change the exit code.
+            signal.signal(number, signal.SIG_IGN)
+    if code not in (0, EXIT_STOPPED) and rank_and_world_size()[1] > 1:
+        sys.stdout.flush()
+        os._exit(code)  # The others learn of it when its connections close, and an orderly end could wait for them.
+    return code
+
+
+def _briefed(launch: Launch, briefing: Briefing) -> Launch:
+    pulse = Pulse(briefing.pulse_path)
+    if briefing.restarts:
+        pulse.watch(SUPERVISED_PERIOD, _CONFIG_ALLOWANCE)
+        pulse.tell(rank=briefing.rank)
+    if briefing.drill is not None:
+        from onward.launch.probe import Probe
+
+        launch = replace(launch, when_built=functools.partial(Probe.attach, briefing.drill))
+    return replace(
+        launch,
+        started=briefing.started,
+        limit_from=briefing.limit_from,
+        pulse=pulse,
+        restarts=briefing.restarts,
+        pin=briefing.pin,
+        when_claimed=briefing.leave_claim,
+    )
+
+
+def explain(error: BaseException, briefing: Briefing | None = None) -> int:
+    """Of all ranks' errors, a supervisor shows one. Returns the exit code."""
+    rank, size = rank_and_world_size()
+    if isinstance(error, KeyboardInterrupt):
+        code, text = EXIT_INTERRUPTED, "onward: left without saving; the same command goes on from the last checkpoint"
+    elif isinstance(error, OnwardError):
+        code, text = 2 if isinstance(error, RefusedError) else 1, f"onward: {printable(error)}"
+    else:
+        code, text = 1, "".join(traceback.format_exception(error)).rstrip()
+        text = f"onward: rank {rank} failed:\n{text}" if size > 1 else text
+    if briefing is None:
+        print(text, file=sys.stderr)
+    else:
+        lasting = code != 1 or isinstance(error, LastingError) or type(error).__name__ == "OutOfMemoryError"
+        briefing.leave_last_words(text, echo=peer_is_gone(error), lasting=lasting)
+    return code

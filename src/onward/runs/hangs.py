@@ -1,0 +1,44 @@
+"""What the watchdog leaves in an attempt's folder: `rankN.stacks`, and `rankN.hang`, which sums it up."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from onward.runs.files import read_json_object, replace_json
+
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Hang:
+    rank: int
+    phase: str  # As in "no progress in iteration 5".
+    stalled_sec: float
+    where: str
+
+    def write(self, attempt: Path, stacks: bytes) -> None:
+        (attempt / f"rank{self.rank}.stacks").write_bytes(stacks)
+        replace_json(attempt / f"rank{self.rank}.hang", asdict(self))
+
+
+def read_hangs(attempt: Path) -> list[Hang]:
+    records = (read_json_object(path) or {} for path in attempt.glob("rank*.hang"))
+    names = Hang.__dataclass_fields__.keys()
+    hangs = [Hang(**{name: record[name] for name in names}) for record in records if names <= record.keys()]
+    return sorted(hangs, key=lambda hang: hang.rank)
+
+
+def by_place(hangs: list[Hang]) -> list[str]:
+    """The fewest ranks first: the others are most likely waiting for those."""
+    places: dict[str, list[str]] = {}
+    for hang in hangs:
+        places.setdefault(hang.where, []).append(str(hang.rank))
+    return [
+        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:_MOST_NAMED])}"
+        f"{f' and {len(ranks) - _MOST_NAMED} more' * (len(ranks) > _MOST_NAMED)} {where}"
+        for where, ranks in sorted(places.items(), key=lambda each: len(each[1]))
+    ]
+
+
+def describe_hangs(hangs: list[Hang]) -> str:
+    first = max(hangs, key=lambda hang: hang.stalled_sec)
+    return f"no progress for {first.stalled_sec:.0f} s in {first.phase}"

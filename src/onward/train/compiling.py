@@ -1,0 +1,32 @@
+"""Noticing compilations, which torch starts in the middle of an iteration whenever it sees fit."""
+
+import contextlib
+from collections.abc import Iterator
+
+from onward.telemetry.names import Name
+from onward.telemetry.spans import timed_span
+from onward.train.pulse import Pulse
+
+
+@contextlib.contextmanager
+def watching_compilations(pulse: Pulse) -> Iterator[None]:
+    """Each is a span, and has the watchdog's allowance."""
+    from torch._dynamo.callback import callback_handler
+
+    def begin(_: object) -> None:
+        pulse.compiling(True)
+        spans.enter_context(timed_span(Name.COMPILATION))
+
+    def end(_: object) -> None:
+        spans.close()
+        pulse.compiling(False)
+
+    with contextlib.ExitStack() as spans:
+        callback_handler.register_start_callback(begin)
+        callback_handler.register_end_callback(end)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):  # torch._dynamo.reset has removed them.
+                callback_handler.remove_start_callback(begin)
+                callback_handler.remove_end_callback(end)

@@ -1,0 +1,32 @@
+"""What the command knows of an attempt better than a call of `train` does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from onward.train.pulse import Pulse
+
+if TYPE_CHECKING:
+    from onward.train.job import Job
+
+
+class Pin(NamedTuple):
+    """Where a run is. A restart goes there, whatever its config says."""
+
+    run_dir: str
+    url: str | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    started: int  # On the telemetry's clock.
+    limit_from: int | None = None  # The command's start, if this is a restart.
+    exit_sec: float = 0.1  # How long leaving takes after the last save.
+    code_dir: Path = field(default_factory=Path.cwd)
+    imports: tuple[tuple[int, int], ...] = ()  # When libraries were being loaded.
+    pulse: Pulse | None = None  # The command's own, which lasts until the process ends.
+    restarts: bool = False  # Whether a failure would be followed by another attempt.
+    pin: Pin | None = None
+    when_claimed: Callable[[Pin, Path], None] = lambda pin, attempt: None
+    when_built: Callable[["Job"], None] = lambda job: None

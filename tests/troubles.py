@@ -1,0 +1,86 @@
+"""A job that meets the troubles which `TROUBLES` lists, as `kill@5/1 sleep@9`: what, at which iteration, on which rank.
+
+Each strikes once in a working directory, unless it is written with a `!`.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from jobs import job
+
+from onward import Callback
+from onward import LazyCall as L
+from onward.checkpoint.format import Snapshot
+
+
+def spin():
+    while True:
+        time.sleep(0.01)
+
+
+def block_natively():
+    """On a lock that it holds already, and with the interpreter's lock."""
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+def kill_a_worker():
+    multiprocessing.active_children()[0].kill()
+    time.sleep(2)
+
+
+def compile_slowly():
+    torch.compile(lambda x: x + 1, backend=lambda graph, inputs: time.sleep(slow_sec()) or graph)(torch.ones(1))
+
+
+def slow_sec():
+    return float(os.environ.get("SLOW", "0"))
+
+
+ACTS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "server": lambda: os.kill(os.getppid(), signal.SIGKILL) or spin(),
+    "raise": lambda: 1 / 0,
+    "spin": spin,
+    "native": block_natively,
+    "worker": kill_a_worker,
+    "compile": compile_slowly,
+    "sleep": lambda: time.sleep(slow_sec()),
+}
+
+
+def strike(moment):
+    rank = os.environ.get("RANK", "0")
+    for trouble in os.environ.get("TROUBLES", "").split():
+        what, _, place = trouble.rstrip("!").partition("@")
+        mark = Path(f"struck-{what}-{moment}")
+        if place in (f"{moment}/{rank}", str(moment) * (rank == "0")) and ("!" in trouble or not mark.exists()):
+            mark.write_text(str(os.getpid()))
+            ACTS[what]()
+
+
+class Troubles(Callback):
+    def on_iteration_start(self, ctx):
+        strike(ctx.iteration + 1)
+        time.sleep(float(os.environ.get("PACE", "0")))
+
+    def on_validation_end(self, ctx):
+        strike(f"validation{ctx.iteration}")
+
+
+def make_config():
+    strike("config")
+    write = Snapshot.write_own
+    Snapshot.write_own = lambda self, folder, rank: (
+        strike(folder.stem.lstrip("iter_0") + "saved") or write(self, folder, rank)
+    )
+    config = job(workers=1, max_iter=40, global_batch_size=8, validation_iter=20, callbacks={"troubles": L(Troubles)()})
+    config.checkpoint.save_iter, config.checkpoint.async_save = 4, False
+    return config
