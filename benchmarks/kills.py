@@ -2,8 +2,9 @@
 
     python benchmarks/kills.py [SECONDS]
 
-A killed run and an unbroken one run side by side, each on a core of its own, so that both meet the same
-machine. Both frameworks get the same kills: at random moments, one for every 60 s. Needs `onward[benchmarks]`.
+A killed run and an unbroken one run side by side, on a core each, which they swap every second so that both meet the
+same machine. Both frameworks get the same kills: at random moments, one for every 60 s.
+Needs `onward[benchmarks]`.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from pathlib import Path
 
 BETWEEN_KILLS_SEC = 60
 LENGTH = 1_000_000
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
 def lightning_job(folder, interval):
@@ -89,6 +91,14 @@ def children(process):
     return [int(each) for each in Path(f"/proc/{process}/task/{process}/children").read_text().split()]
 
 
+def pin(process, core):
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{process}/task").iterdir():
+            os.sched_setaffinity(int(thread.name), [core])
+        for child in children(process):
+            pin(child, core)
+
+
 class Onward:
     def __init__(self, core, folder, killed):
         options = ["--max-restarts=1000", "checkpoint.save_interval=auto"] * killed
@@ -127,11 +137,14 @@ class Lightning:
 
 
 def pace_kept(unbroken, killed, kills, seconds):
-    began = time.monotonic()
-    for moment in [*kills, seconds]:
-        time.sleep(max(0, began + moment - time.monotonic()))
-        if moment < seconds:
+    began, kills = time.monotonic(), list(kills)
+    while (now := time.monotonic() - began) < seconds:
+        if kills and now >= kills[0]:
+            kills.pop(0)
             killed.kill()
+        for turn, run in enumerate((unbroken, killed), int(now)):
+            pin(run.process.pid, CORES[turn % 2])
+        time.sleep(max(0, min([int(now) + 1, *kills[:1]]) - now))
     for run in (unbroken, killed):
         run.process.terminate()
     counts = killed.iterations(), unbroken.iterations()
@@ -141,7 +154,7 @@ def pace_kept(unbroken, killed, kills, seconds):
 
 
 def main(seconds):
-    draws, (one, other) = random.Random(0), sorted(os.sched_getaffinity(0))[:2]
+    draws, (one, other) = random.Random(0), CORES
     kills = sorted(draws.uniform(0, seconds) for _ in range(seconds // BETWEEN_KILLS_SEC))
     print("kills at", *(f"{each:.0f}" for each in kills), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
