@@ -2,13 +2,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-services lint
+.PHONY: demo test test-examples test-services lint
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not services"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not examples"
+
+test-examples: .venv/.dev
+	$(BIN)/pytest -n 2 -m examples
 
 # Needs Slurm, and SeaweedFS's `weed` on the PATH; docs/development.md says how to get them.
 test-services: .venv/.dev

@@ -91,7 +91,7 @@ def test_too_many_in_a_row_end_the_run_and_a_healthy_checkpoint_stays():
         return made
 
     assert train(config(stops=(8,))).status == "stopped"
-    with pytest.raises(OnwardError, match=r"from iteration 5 to 11 was skipped.*iter_000000004 is from before"):
+    with pytest.raises(OnwardError, match=r"from iteration 5 to 11 was skipped.*checkpoints after .*iter_000000004"):
         train(config())
     assert saved_iterations("job") == [3, 4, 10]
 

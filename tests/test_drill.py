@@ -48,6 +48,18 @@ config.step = lambda model, batch: nn.functional.mse_loss(Racy.apply(model(batch
 """,
         ["a nondeterministic operation", "at iteration 1, in the gradient of 0.weight", "checkpoint is not at fault"],
     ),
+    "plateau": (
+        """
+class Halve(Callback):
+    count = 0
+    def on_validation_end(self, ctx):
+        self.count += 1
+    def on_before_update(self, ctx):
+        ctx.model[0].bias.grad.mul_(0.5 if self.count >= 3 else 1)
+config.trainer.callbacks, config.trainer.validation_iter = {"halve": L(Halve)()}, 500
+""",
+        ["state is kept outside the checkpoint", "Not restored: trainer.callbacks.halve.count"],
+    ),
     "kernel": (
         "config.step = lambda *given: step(*given) + torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))[1]",
         ["a nondeterministic operation", "no deterministic kernel for put_"],
@@ -72,9 +84,11 @@ def test_the_recipe_passes_and_its_run_bucket_and_trackers_are_untouched():
 
 
 def test_a_short_job_with_workers_passes_on_two_ranks():
-    Path("job.py").write_text("from jobs import *\nconfig = job(workers=1, max_iter=5, ema=True)")
+    counting = "calls = []\nconfig.step = lambda *given: calls.append(1) or step(*given)"
+    Path("job.py").write_text(f"from jobs import *\nconfig = job(workers=1, max_iter=5, ema=True)\n{counting}")
     result = command("drill", "job.py", "--nproc", 2)
     assert (result.code, "over 5 iterations" in result.out) == (0, True), result
+    assert "check that it has none later: calls, which the step uses" in result.out
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -48,7 +48,7 @@ def test_names_and_overrides_stay_text_in_the_script(program):
     ("words", "remedy"),
     [
         (["--ntasks-per-node=8"], "--nproc"),
-        (["--array", "1-3"], "each run by itself"),
+        (["--arr", "1-3"], "each run by itself"),
         (["--comment=a\nb"], "on one line"),
         (["--time"], "--name=value"),
         (["trainer.max_itr=3"], "trainer.max_iter"),

@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def kill_a_worker():
 
 
 def compile_slowly():
+    torch._dynamo.reset()
     torch.compile(lambda x: x + 1, backend=lambda graph, inputs: time.sleep(slow_sec()) or graph)(torch.ones(1))
 
 
@@ -48,6 +50,7 @@ ACTS = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "server": lambda: os.kill(os.getppid(), signal.SIGKILL) or spin(),
     "raise": lambda: 1 / 0,
+    "exit": sys.exit,
     "spin": spin,
     "native": block_natively,
     "worker": kill_a_worker,

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onward.checkpoint.custom import Checkpointer
+    from onward.cli.script import main
+    from onward.config.freezable import make_freezable
     from onward.config.lazy import LazyCall, instantiate
+    from onward.config.overrides import pretty_print_overrides
     from onward.config.sections import Config
     from onward.errors import ConfigError, OnwardError, RefusedError
     from onward.parallel.world import main_process_first
@@ -34,7 +37,10 @@ __all__ = [
     "Result",
     "Trainer",
     "instantiate",
+    "main",
     "main_process_first",
+    "make_freezable",
+    "pretty_print_overrides",
 ]
 
 # Names load on first use, so that telemetry and the commands that read a run never pay for torch.
@@ -50,7 +56,10 @@ _HOMES = {
     "Result": "train.trainer",
     "Trainer": "train.trainer",
     "instantiate": "config.lazy",
+    "main": "cli.script",
     "main_process_first": "parallel.world",
+    "make_freezable": "config.freezable",
+    "pretty_print_overrides": "config.overrides",
 }
 
 if not TYPE_CHECKING:

@@ -25,6 +25,10 @@ class PeerError(OnwardError):
     """This rank cannot go on because another has failed."""
 
 
+def missing_extra(what: str, error: ImportError, extra: str) -> str:
+    return f"{what} cannot import {error.name or extra}; install it with: pip install 'onward[{extra}]'"
+
+
 def one_line(error: BaseException) -> str:
     """Name any exception and its message on a single line."""
     message = " ".join(str(error).split())

@@ -1,5 +1,6 @@
 """Whole weights as a safetensors file."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -10,13 +11,26 @@ from onward.checkpoint.format import read_state
 from onward.errors import RefusedError
 from onward.runs.checkpoints import Checkpoint
 
+# peft finds its adapters under this name, and adds the adapter's own name to their keys itself.
+_PEFT_FILE = "adapter_model.safetensors"
+_ADAPTER_NAME = re.compile(r"(?:\.modules_to_save)?\.default(\.|$)")
 
-def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool) -> list[str]:
+
+def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool, trainable: bool) -> list[str]:
     """Returns the keys that were left out because they hold no plain tensor."""
-    parts = read_state(checkpoint, torch.device("cpu"), only=("model", "ema") if ema else ("model",))
+    parts = read_state(checkpoint, torch.device("cpu"), only=("model", "frozen", "trainable", *["ema"] * ema))
     if ema and not parts["ema"]:
         raise RefusedError(f"the checkpoint of iteration {checkpoint.iteration} has no EMA; leave out --ema")
     state = parts["model"] | (parts["ema"]["weights"] if ema else {})
+    if trainable:
+        state = {key: value for key, value in state.items() if key in parts["trainable"]}
+    elif parts["frozen"]:
+        raise RefusedError(
+            f"the checkpoint of iteration {checkpoint.iteration} lacks the frozen weights; export the others with "
+            "--trainable, or train one more iteration with checkpoint.save_frozen=true"
+        )
+    if destination.name == _PEFT_FILE:
+        state = {_ADAPTER_NAME.sub(r"\1", key): value for key, value in state.items()}
     tensors: dict[str, torch.Tensor] = {}
     seen = set()
     for key, value in state.items():

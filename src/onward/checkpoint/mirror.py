@@ -17,7 +17,7 @@ from onward.errors import OnwardError, RefusedError, one_line
 from onward.runs.attempts import Attempt
 from onward.runs.bucket import BucketError
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import MARKER, Run
+from onward.runs.directory import MARKER, MEDIA, Run
 from onward.runs.files import read_json_object
 from onward.runs.remote import HEARTBEAT, RECORD, RemoteRun
 
@@ -201,6 +201,7 @@ class Mirror:
             self._folder / MARKER,
             *sorted(self._folder.glob("attempts/*/*")),
             *self._folder.glob("exports/*"),
+            *self._folder.glob(f"{MEDIA}/*"),
         ]:
             key = path.relative_to(self._folder).as_posix()
             if not RECORD.fullmatch(key) or not path.is_file():

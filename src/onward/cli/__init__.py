@@ -48,11 +48,15 @@ def _options(
 
 
 def main() -> None:
+    execute(sys.argv[1:])
+
+
+def execute(arguments: list[str]) -> None:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
         try:
-            app(prog_name="onward")
+            app(arguments, prog_name="onward")
         finally:
             sys.stdout.flush()
     except OnwardError as error:

@@ -19,6 +19,7 @@ def export(
     best: Annotated[bool, typer.Option("--best", help="From the best checkpoint, not the newest.")] = False,
     iteration: Annotated[int | None, typer.Option(metavar="N", help="From that iteration's checkpoint.")] = None,
     ema: Annotated[bool, typer.Option("--ema", help="The averaged weights.")] = False,
+    trainable: Annotated[bool, typer.Option("--trainable", help="Only the parameters that were trained.")] = False,
 ) -> None:
     """Write a checkpoint's weights under the model's own key names."""
     if out.suffix != ".safetensors":
@@ -33,7 +34,7 @@ def export(
 
         from onward.checkpoint.export import export_weights
 
-        if left_out := export_weights(checkpoint, out, ema):
+        if left_out := export_weights(checkpoint, out, ema, trainable):
             _warn(f"left out {', '.join(left_out)}, which safetensors cannot hold")
     print(
         printable(f"wrote the {'EMA' if ema else 'weights'} of iteration {checkpoint.iteration} to {out}"),

@@ -1,7 +1,11 @@
 """`onward run`"""
 
+import contextlib
 import functools
 import os
+import signal
+import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
@@ -13,21 +17,32 @@ from onward.cli.loading import check_config, load_trainer
 from onward.cli.shared import ConfigArgument, OverridesArgument, option
 from onward.errors import ConfigError
 from onward.launch import memory
+from onward.launch.drill import APART
 from onward.launch.endings import EXIT_STOPPED
 from onward.launch.nodes import Flags
 from onward.launch.rank import explain, run_rank
 from onward.launch.supervisor import Supervisor
 from onward.place import given_place
+from onward.runs.files import to_json
 from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
 
 _INTERPRETER_SEC = 1.0
+_TRIAL = (
+    "trainer.max_iter=20",
+    "~trainer.max_epochs",
+    "trainer.logging_iter=1",
+    "trainer.max_val_iter=2",
+    "trainer.max_test_iter=2",
+)
 
 
 def run(
     config: ConfigArgument,
     overrides: OverridesArgument = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the resolved config.")] = False,
+    eval_only: Annotated[bool, typer.Option("--eval-only", help="Print the newest checkpoint's scores.")] = False,
+    fast_dev_run: Annotated[bool, typer.Option("--fast-dev-run", help="Try 20 iterations, and keep nothing.")] = False,
     max_restarts: Annotated[int, option("max-restarts", "N", "Restarts after a crash, a kill or a hang.", min=0)] = 0,
     nproc: Annotated[str, option("nproc", "N", "Ranks on this machine: a number, or gpu.", "nproc-per-node")] = "1",
     nnodes: Annotated[str, option("nnodes", "N", "Machines. This and the rest are torchrun's.")] = "1",
@@ -48,19 +63,43 @@ def run(
     size = flags.local_ranks() * flags.node_range()[1]
     if dry_run:
         raise typer.Exit(_print_config(config, overrides, size))
-    if size == 1 and not max_restarts and not (memory.VARIABLE in os.environ and given_place()[1] in (None, 1)):
-        raise typer.Exit(run_rank(functools.partial(_train, config, overrides), started))
-    if (given_place()[1] or 1) > 1 and flags.node_range()[1] == 1:
-        flag = "--nproc" if size > 1 else "--max-restarts"
-        raise ConfigError(
-            f"this process is one of several ranks already; leave out {flag}, "
-            "or start one command on each machine, with --nproc and --nnodes"
-        )
-    raise typer.Exit(Supervisor(["run", "--", config, *overrides], flags, max_restarts, started).run())
+    if eval_only and fast_dev_run:
+        raise ConfigError("--eval-only and --fast-dev-run exclude each other; give one")
+    with contextlib.ExitStack() as stack:
+        if fast_dev_run:
+            overrides = _for_a_trial(overrides, stack, shared=flags.node_range()[1] > 1 or (given_place()[1] or 1) > 1)
+        if size == 1 and not max_restarts and not (memory.VARIABLE in os.environ and given_place()[1] in (None, 1)):
+            raise typer.Exit(
+                run_rank(functools.partial(_evaluate if eval_only else _train, config, overrides), started)
+            )
+        if (given_place()[1] or 1) > 1 and flags.node_range()[1] == 1:
+            flag = "--nproc" if size > 1 else "--max-restarts"
+            raise ConfigError(
+                f"this process is one of several ranks already; leave out {flag}, "
+                "or start one command on each machine, with --nproc and --nnodes"
+            )
+        arguments = ["run", *["--eval-only"] * eval_only, "--", config, *overrides]
+        raise typer.Exit(Supervisor(arguments, flags, max_restarts, started).run())
+
+
+def _for_a_trial(overrides: list[str], stack: contextlib.ExitStack, shared: bool) -> list[str]:
+    """Processes that were started apart must agree on a directory that all can see, so theirs stays."""
+    place = "runs/fast-dev-run" if shared else stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-"))
+    return [*overrides, *_TRIAL, *APART, f"job.run_dir={place}", *["job.resume=never"] * shared]
 
 
 def _train(name: str, overrides: list[str], launch: Launch) -> int:
     return 0 if load_trainer(name, overrides, launch).train().status == "finished" else EXIT_STOPPED
+
+
+def _evaluate(name: str, overrides: list[str], launch: Launch) -> int:
+    for number in (signal.SIGTERM, signal.SIGINT):  # There is nothing to save.
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.redirect_stdout(sys.stderr):
+        scores = load_trainer(name, overrides, launch).evaluate()
+    if given_place()[0] == 0:
+        print(to_json(scores))
+    return 0
 
 
 def _print_config(name: str, overrides: list[str], ranks: int) -> int:

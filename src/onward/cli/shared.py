@@ -15,7 +15,9 @@ from onward.runs.directory import LOCK, MARKER, RANKS
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the s3:// URL of one.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A .py or .yaml file, or a recipe: gpt.")]
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A .py or .yaml file, or a recipe: gpt, image-classifier.")
+]
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="a.b=v sets, +a.b=v adds, ~a.b deletes.")
 ]

@@ -36,6 +36,12 @@ def above(least: float) -> Callable[[float], float]:
     return check
 
 
+def first_validation(value: bool | str) -> bool | str:
+    if not isinstance(value, bool) and value != "delay":
+        raise ValueError(f"must be true, false or delay, not {value!r}")
+    return value
+
+
 def location(value: str) -> str:
     if not value or "\0" in value:
         raise ValueError(f"must be a path, not {value!r}")

@@ -109,6 +109,8 @@ def _complaint(error: Exception, path: Path, filename: str) -> str | None:
     where = f"{path}, line {own[-1].lineno}" if own else str(path)
     if isinstance(error, OnwardError):
         return f"{where}: {error}"
+    if isinstance(error, ModuleNotFoundError) and frames and frames[-1].filename == filename:
+        return f"{where}: {one_line(error)}; install it with pip, or put it beside the config file"
     if frames and not (frames[-1].filename == filename and frames[-1].name in ("<module>", "make_config")):
         return None
     return f"{where}: {one_line(error)}; fix that line"

@@ -8,7 +8,7 @@ from typing import Any
 
 from onward.config.nodes import Node, adopt, children, from_omegaconf, is_lazy, join, rebuild
 from onward.config.scalars import nearest
-from onward.errors import ConfigError, one_line
+from onward.errors import ConfigError, missing_extra, one_line
 
 DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 
@@ -60,6 +60,8 @@ def locate(name: Any, path: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torchmetrics", "transformers", "lightning"):
+            raise ConfigError(missing_extra(path, error, error.name)) from None
         raise ConfigError(
             f"{path}: cannot import {str(name)!r} ({one_line(error)}); "
             "check the spelling, and that the module is installed or lies beside the config file"

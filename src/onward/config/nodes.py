@@ -126,6 +126,8 @@ def from_omegaconf(value: Any) -> Any:
 def freeze(value: Any) -> None:
     if isinstance(value, Node | Items):
         vars(value)["_frozen"] = True
+    elif hasattr(type(value), "_frozen") and hasattr(type(value), "__attrs_attrs__"):  # A section, or made freezable.
+        value.freeze()
     for _, child in children(value):
         freeze(child)
 

@@ -1,7 +1,9 @@
 """`a.b=v` sets, `+a.b=v` adds a free key, and `~a.b` deletes."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from onward.config.describe import pretty
 from onward.config.lazy import Call
 from onward.config.nodes import Items, Node, is_lazy, join
 from onward.config.scalars import Text, guess, kinds_of, nearest
@@ -37,7 +39,7 @@ def apply_override(config: Section, override: str) -> None:
 def _find(parent: Any, name: str, above: str, *, adding: bool, whole: str) -> Any:
     """The key that `name` means in `parent`, if it may be used there."""
     if isinstance(parent, Section):
-        return parent._field(name).name
+        return parent._field(name, whole.removeprefix(join(above, name)).split(".")[1:]).name
     if isinstance(parent, Items):
         if name.isdecimal() and len(name) < 10 and int(name) < len(parent):
             return int(name)
@@ -96,3 +98,10 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
     value = Text(text)
     value.like = like
     return value
+
+
+def pretty_print_overrides(overrides: Iterable[str] | None = None, use_color: bool = False) -> str:
+    """Overrides as `Config.pretty_print` shows a config."""
+    pairs = (each.partition("=") for each in overrides or () if each != "--")
+    lines = [pretty({key: value if equals else None}, use_color, depth=1) for key, equals, value in pairs]
+    return "\n".join([pretty({"overrides": ""}, use_color).rstrip(), *lines])

@@ -20,6 +20,9 @@ _SECTIONS = (
     "trainer.ema",
     "trainer.ddp",
     "trainer.cudnn",
+    "trainer.early_stopping",
+    "trainer.profiling",
+    "trainer.nvtx",
     "model_parallel",
     "checkpoint.jit",
 )

@@ -2,13 +2,14 @@
 
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
 
 from onward.config import nodes
+from onward.config.foreign import equivalent_of
 from onward.config.nodes import UnknownKeyError, adopt, is_mapping, is_sequence, join, rebuild, refuse_change
 from onward.config.scalars import Text, convert, kinds_of, nearest
 from onward.config.units import format_duration
@@ -58,8 +59,8 @@ class Section:
     _resolved = False  # Once resolved, `${` in a value is only text.
 
     def __init__(self, /, **values: Any) -> None:
-        for name in values:
-            self._field(name)
+        for name, value in values.items():
+            self._field(name, () if name in self._fields() else _first_keys(value))
         for name in self._fields():
             setattr(self, name, values[name] if name in values else self._default(name))
 
@@ -68,14 +69,18 @@ class Section:
         return attrs.fields_dict(typing.cast(Any, cls))
 
     @classmethod
-    def _field(cls, name: str) -> "attrs.Attribute[Any]":
+    def _field(cls, name: str, below: Sequence[str] = ()) -> "attrs.Attribute[Any]":
+        """`below` are the keys that the user has put under it, for the message."""
         if field := cls._fields().get(name):
             return field
+        path = ".".join([join(cls._path, name), *below])
+        if ours := equivalent_of(path.split("."), _everywhere()):
+            raise UnknownKeyError(f"unknown key {path}; in its place Onward has {ours}")
         raise UnknownKeyError(f"unknown key {join(cls._path, name)}; {cls._suggest(name)}")
 
     @classmethod
     def _suggest(cls, name: str) -> str:
-        everywhere = {key: join(each._path, key) for each in _classes for key in each._fields()}
+        everywhere = _everywhere()
         if name in everywhere:
             return f"did you mean {everywhere[name]}?"
         if hint := nearest(name, cls._fields()):
@@ -141,7 +146,7 @@ class Section:
         """Forbid every change from now on, also inside lists, mappings and lazy calls."""
         vars(self)["_frozen"] = True
         for _, value in self._items():
-            value.freeze() if isinstance(value, Section) else nodes.freeze(value)
+            nodes.freeze(value)
 
     def to_dict(self) -> dict[str, Any]:
         """A copy made of plain dicts and lists. Targets and ready-made objects stay as they are."""
@@ -150,6 +155,15 @@ class Section:
             return format_duration(value) if isinstance(value, timedelta) else rebuild(value, plain, plain=True)
 
         return dict(plain(None, self._tree()))
+
+
+def _everywhere() -> dict[str, str]:
+    """The path of each field, by its name."""
+    return {key: join(each._path, key) for each in _classes for key in each._fields()}
+
+
+def _first_keys(value: Any) -> list[str]:
+    return next(([str(key), *_first_keys(child)] for key, child in value.items()), []) if is_mapping(value) else []
 
 
 def _as_annotated(value: Any, annotation: Any) -> Any:

@@ -9,6 +9,7 @@ from onward.config.describe import describe, pretty
 from onward.config.lazy import check_calls
 from onward.config.nodes import Node
 from onward.config.resolve import resolve_tree
+from onward.config.scalars import Text
 from onward.config.section import Section, at_least, positive, section, setting
 from onward.config.units import parse_duration
 from onward.errors import ConfigError
@@ -35,6 +36,8 @@ class JobConfig(Section):
     local_root: str = setting("runs", checks.location)
     run_dir: str | None = setting(None, checks.location)
     resume: Literal["auto", "must", "never"] = setting("auto")
+    prepend_datetime: bool = setting(False)
+    append_datetime: bool = setting(False)
     s3_root: str | None = setting(None, checks.url("s3"))
     object_store: ObjectStoreConfig = setting(ObjectStoreConfig)
 
@@ -46,10 +49,11 @@ class EmaConfig(Section):
     enabled: bool | None = setting(None)
     beta: float | None = setting(None, checks.below(1))
     s: float | None = setting(None, checks.below(0.2886, least=0.0001))  # A flat average is 1 / sqrt(12) wide.
+    every: int = setting(1, at_least(1))
 
     @property
     def on(self) -> bool:
-        return (self.beta is not None or self.s is not None) if self.enabled is None else self.enabled
+        return (self.beta, self.s, self.every) != (None, None, 1) if self.enabled is None else self.enabled
 
 
 @section
@@ -68,6 +72,45 @@ class CudnnConfig(Section):
 
     benchmark: bool | None = setting(None)
     deterministic: bool | None = setting(None)
+
+
+@section
+class EarlyStoppingConfig(Section):
+    _path: ClassVar[str] = "trainer.early_stopping"
+
+    enabled: bool | None = setting(None)
+    patience: int | None = setting(None, at_least(1))
+    min_delta: float = setting(0.0, at_least(0))
+
+    @property
+    def on(self) -> bool:
+        return (self.patience, self.min_delta) != (None, 0) if self.enabled is None else self.enabled
+
+
+@section
+class ProfilingConfig(Section):
+    _path: ClassVar[str] = "trainer.profiling"
+
+    enable_profiling: bool = setting(False)
+    enable_memory_snapshot: bool = setting(False)
+    profile_freq: int = setting(100, at_least(1))
+    first_n_rank: int = setting(8, at_least(-1))
+    record_shape: bool = setting(True)
+    profile_memory: bool = setting(True)
+    with_stack: bool = setting(True)
+    with_modules: bool = setting(True)
+
+    @classmethod
+    def _translate(cls, value: Any) -> Any:
+        return Node(enable_profiling=value) if isinstance(value, bool | Text) and value not in ("", "null") else value
+
+
+@section
+class NvtxConfig(Section):
+    _path: ClassVar[str] = "trainer.nvtx"
+
+    enabled: bool = setting(False)
+    cuda_synchronize: bool = setting(False)
 
 
 @section
@@ -132,10 +175,14 @@ class TrainerConfig(Section):
     run_validation: bool = setting(True)
     validation_iter: int | str | None = setting("1ep", checks.period)
     max_val_iter: int | None = setting(None, at_least(1))
-    skip_first_validation: bool = setting(False)
+    max_test_iter: int | None = setting(None, at_least(1))
+    skip_first_validation: bool | str = setting(False, checks.first_validation)
+    early_stopping: EarlyStoppingConfig = setting(EarlyStoppingConfig)
     max_time_per_run: Duration | None = setting(None, parse_duration)
     timeout_period: Duration | float | None = setting("auto", checks.timeout)
     timeout_allowance: Duration | None = setting("1h", parse_duration)
+    profiling: ProfilingConfig = setting(ProfilingConfig)
+    nvtx: NvtxConfig = setting(NvtxConfig)
     callbacks: dict[str, Any] = setting(dict)
 
     @property
@@ -166,6 +213,7 @@ class CheckpointConfig(Section):
     save_iter: int | str | None = setting(None, checks.period)
     save_interval: Duration | None = setting("10m", checks.interval)
     early_sanity_check: int | None = setting(5, at_least(-1))
+    save_frozen: bool = setting(True)
     async_save: bool = setting(True)
     keep_last: int = setting(2, at_least(1))
     keep_every: int | str | None = setting(None, checks.period)
@@ -210,6 +258,8 @@ class Config(Section):
     scheduler: Any = setting(None)
     dataloader_train: Any = setting(None)
     dataloader_val: Any = setting(None)
+    dataloader_test: Any = setting(None)
+    metrics: Any = setting(None)
     vars: dict[str, Any] = setting(dict)
     job: JobConfig = setting(JobConfig)
     trainer: TrainerConfig = setting(TrainerConfig)
@@ -237,6 +287,10 @@ class Config(Section):
             config.trainer.cudnn.benchmark or config.trainer.cudnn.deterministic is False
         ):
             raise ConfigError("trainer.cudnn would undo trainer.deterministic; remove one of them")
+        if config.job.prepend_datetime and config.job.append_datetime:
+            raise ConfigError("job.prepend_datetime and job.append_datetime would date the name twice; set one")
+        if config.trainer.nvtx.cuda_synchronize and not config.trainer.nvtx.enabled:
+            raise ConfigError("trainer.nvtx.cuda_synchronize has no effect; set trainer.nvtx.enabled=true or remove it")
         _check_checkpoint(config.checkpoint, config.job)
 
     def pretty_print(self, use_color: bool = False) -> str:

@@ -26,7 +26,14 @@ class _Fetcher(Dataset[Any]):
         self._collates = loader.batch_sampler is not None
         self._seed, self._purpose = seed, purpose
 
-    def __getitem__(self, ticket: _Ticket) -> MicroBatch:
+    def __getitem__(self, ticket: _Ticket) -> MicroBatch | OnwardError:
+        """torch would turn an error's one line into a worker's whole traceback."""
+        try:
+            return self.fetch(ticket)
+        except OnwardError as error:
+            return error
+
+    def fetch(self, ticket: _Ticket) -> MicroBatch:
         number, indices = ticket
         plant(self._seed, self._purpose, number)
         if not self._collates:
@@ -126,5 +133,5 @@ class IndexedFeed(Feed):
             return
         for ticket in tickets:
             with like_a_worker():
-                batch = fetcher[ticket]
+                batch = fetcher.fetch(ticket)
             yield batch

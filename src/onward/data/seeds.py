@@ -3,9 +3,11 @@
 Stored runs depend on these formulas: changing one changes how a resumed run goes on.
 """
 
+import contextlib
 import functools
 import hashlib
 import random
+from collections.abc import Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -57,3 +59,15 @@ def seed_plainly(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed & _MASK)
     torch.manual_seed(seed & 0xFFFFFFFFFFFFFFFF)
+
+
+@contextlib.contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Afterwards the global generators are as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

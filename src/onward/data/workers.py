@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from onward.errors import OnwardError
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PATIENCE_SEC = 0.5
 
@@ -71,7 +73,10 @@ def through_workers(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        yield from source
+        for item in source:
+            if isinstance(item, OnwardError):
+                raise item
+            yield item
     finally:
         _shut_down(source)
 

@@ -17,6 +17,7 @@ _STAGES = (
     "weight",
     "optimizer state",
     "EMA",
+    "validation batch",
     "validation loss",
 )
 _MOST_NAMED = 3
@@ -44,18 +45,22 @@ class Key(NamedTuple):
 class Trace:
     marks: dict[Key, list[tuple[str, int]]]  # Each with the iteration at which its attempt began.
     acts: dict[str, int]
+    skipped: int  # Updates.
 
     @classmethod
     def read(cls, folder: Path) -> "Trace":
-        marks = defaultdict(list)
+        marks, skipped = defaultdict(list), 0
         for path in folder.glob("rank*.jsonl"):
             lines = [line for line in path.read_text().splitlines() if line.endswith("}")]
             for note in map(json.loads, lines):
+                if note["what"] == "skips":
+                    skipped = note["marks"][""]
+                    continue
                 stage = _STAGES.index(note["what"]) if note["what"] in _STAGES else -1
                 for name, mark in note["marks"].items():
                     marks[Key(note["iteration"], stage, int(path.stem[4:]), name)].append((mark, note["start"]))
         acts = {act: int((folder / act).read_text()) for act in ("signal", "kill") if (folder / act).exists()}
-        return cls(dict(marks), acts)
+        return cls(dict(marks), acts, skipped)
 
     @property
     def length(self) -> int:
@@ -71,25 +76,55 @@ def first_difference(one: Trace, other: Trace) -> Key | None:
     return min(keys, key=lambda key: key[:3], default=None)
 
 
+def matter(one: Trace, other: Trace) -> bool:
+    """Whether they differ in more than their batches, which may carry something unused, such as a time."""
+    keys = (key for key in one.marks | other.marks if key.stage >= 0 and not _STAGES[key.stage].endswith("batch"))
+    return any(one.differs(other, key) for key in keys)
+
+
+def _of_agreement(unbroken: Trace, interrupted: Trace) -> Verdict:
+    acts, length = interrupted.acts, unbroken.length
+    if missed := {"signal", "kill"} - acts.keys():
+        return Verdict(False, [f"FAILED: the job ended before its {min(missed)}, so nothing is proved."])
+    if unbroken.skipped >= length:
+        remedy = "Make the loss finite; with fp16, raise --iterations until the scale has settled."
+        return Verdict(False, [f"FAILED: all {length} updates were skipped, so nothing is proved.", remedy])
+    lines = [
+        f"passed: the job resumes exactly, over {length} iterations with a SIGTERM in iteration {acts['signal']} and "
+        f"a kill -9 in {acts['kill']}. Losses, gradients, weights and optimizer state match an unbroken run's bit for bit."
+    ]
+    if unbroken.skipped:
+        lines.append(f"{unbroken.skipped} of its updates were skipped.")
+    if key := first_difference(unbroken, interrupted):
+        lines.append(f"The runs differ {key}, without effect.")
+    loose = [key for key in unbroken.marks if key.stage < 0 and unbroken.differs(interrupted, key)]
+    by_chance = {key.name for key in loose if key.iteration <= acts["signal"]}
+    lost = list(dict.fromkeys(key.name for key in loose if key.name not in by_chance))
+    return Verdict(True, [*lines, *_named("Not restored, without effect so far; check that it has none later", lost)])
+
+
 def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdict:
     """`again` is a second unbroken run, if the first two differ."""
     if (key := first_difference(unbroken, interrupted)) is None or again is None:
-        if missed := {"signal", "kill"} - interrupted.acts.keys():
-            return Verdict(False, [f"FAILED: the job ended before its {min(missed)}, so nothing is proved."])
-        when = f"a SIGTERM in iteration {interrupted.acts['signal']} and a kill -9 in {interrupted.acts['kill']}"
-        same = "Batches, losses, gradients, weights and optimizer state match an unbroken run's bit for bit"
-        return Verdict(
-            True, [f"passed: the job resumes exactly. {same}, over {unbroken.length} iterations with {when}."]
-        )
+        return _of_agreement(unbroken, interrupted)
     origin = min(each.iteration for each in unbroken.marks)
     resumed_at = max((start for _, start in interrupted.marks.get(key, [])), default=origin)
     chance = first_difference(unbroken, again)
+    if chance is not None and not matter(interrupted, again):
+        return Verdict(
+            False,
+            [
+                "FAILED: the first launch differs from the later ones.",
+                f"They first differ {chance}; the later two agree, though one was interrupted.",
+                "Look for a cache that the first launch fills while it draws random numbers, or for the order of a set.",
+            ],
+        )
     if chance is not None and (chance[:2] <= key[:2] or resumed_at == origin):
         return _of_chance(chance, _suspects(chance, unbroken, again))
     if resumed_at == origin:
         return _of_chance(key, _suspects(key, unbroken, interrupted))
     suspects = [name for name in _suspects(key, unbroken, interrupted) if name not in _suspects(key, unbroken, again)]
-    if _STAGES[key.stage] == "batch":
+    if _STAGES[key.stage].endswith("batch"):
         remedy = (
             "The dataset, sampler or collation keeps something from one sample to the next, such as a counter or a "
             "generator of its own. Derive it from the index, or draw from the global generators, which Onward seeds."
@@ -110,7 +145,7 @@ def _suspects(key: Key, one: Trace, other: Trace) -> list[str]:
     """Loose state that differed when that iteration began."""
     loose = (each for each in one.marks | other.marks if each.stage < 0 and each.iteration == key.iteration)
     names = dict.fromkeys(each.name for each in loose if one.differs(other, each))
-    of_data = _STAGES[key.stage] == "batch"
+    of_data = _STAGES[key.stage].endswith("batch")
     return [name for name in names if name.removeprefix("the generator ").startswith("dataset.") == of_data]
 
 
@@ -122,8 +157,12 @@ def _named(label: str, names: list[str]) -> list[str]:
 def _of_chance(key: Key, suspects: list[str]) -> Verdict:
     generators = [name for name in suspects if name.startswith("the generator ")]
     seeded = "Draw from the global generators of Python, NumPy or torch, which Onward seeds"
-    if _STAGES[key.stage] in ("batch", "first weights") or generators:
-        where = {"batch": "the dataset", "first weights": "building the model"}.get(_STAGES[key.stage], "training")
+    if _STAGES[key.stage] in ("batch", "validation batch", "first weights") or generators:
+        where = {
+            "batch": "the dataset",
+            "validation batch": "the validation data",
+            "first weights": "building the model",
+        }.get(_STAGES[key.stage], "training")
         cause = f"unseeded randomness in {where}"
         remedy = f"Look for a private generator, the clock, or the order of a set or a directory. {seeded}."
     else:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onward.errors import RefusedError
 from onward.launch.briefing import Briefing
-from onward.launch.diagnosis import Trace, Verdict, diagnose, first_difference, lacking_kernel
+from onward.launch.diagnosis import Trace, Verdict, diagnose, lacking_kernel, matter
 from onward.launch.endings import Ending
 from onward.launch.forks import Forks
 from onward.launch.nodes import Nodes
@@ -18,9 +18,9 @@ from onward.telemetry.recorder import clock
 
 LEAST_ITERATIONS = 4
 
-_BRIEF = ("trainer.max_val_iter=2", "trainer.skip_first_validation=true")
-_APART = ("job.resume=auto", "~job.s3_root", "~checkpoint.keep_local", "~checkpoint.jit", "~telemetry.exporters")
-_EXACT = ("trainer.deterministic=true", "~trainer.cudnn", "~trainer.max_time_per_run")
+_BRIEF = ("trainer.max_val_iter=2", "trainer.max_test_iter=2", "trainer.skip_first_validation=true")
+APART = ("job.resume=auto", "~job.s3_root", "~checkpoint.keep_local", "~checkpoint.jit", "~telemetry.exporters")
+_EXACT = ("trainer.deterministic=true", "~trainer.cudnn", "~trainer.max_time_per_run", "~trainer.profiling")
 
 
 class JobFailedError(Exception):
@@ -63,7 +63,7 @@ class Drill:
             unbroken = self._trace(one, "shorter", ["end"])
         self.say("running it with a SIGTERM and a kill -9")
         interrupted = self._trace(other, "interrupted", ["signal", "kill", "end"])
-        if first_difference(unbroken, interrupted) is None:
+        if not matter(unbroken, interrupted):
             return diagnose(unbroken, interrupted, None)
         self.say("they differ; running it unbroken again, to see why")
         return diagnose(unbroken, interrupted, self._trace(other, "again", ["end"]))
@@ -79,14 +79,21 @@ class Drill:
             *_BRIEF,
             *self.overrides,
             f"job.run_dir={run_dir}",
-            *_APART,
+            *APART,
             *_EXACT,
         ]
         for act in acts:
             plan, ending = {"folder": str(folder), "act": act, "iterations": self.iterations}, None
             while not (folder / act).exists() and (ending is None or ending.code):  # Its own callbacks may stop it too.
-                ending = run_ranks(forks, self.nodes.meet(), argv, Briefing(clock(), clock(), drill=plan))
+                progress = Trace.read(folder).length
+                ending = run_ranks(
+                    forks, self.nodes.meet(), argv, Briefing(clock(), clock(), restarts=True, drill=plan)
+                )
                 if ending.failure and not (act == "kill" and (folder / act).exists()):
                     raise JobFailedError(ending)
+                if ending.code and not (folder / act).exists() and Trace.read(folder).length == progress:
+                    raise RefusedError(
+                        "the job stops before it has trained an iteration; look at what calls request_stop"
+                    )
         shutil.rmtree(run_dir)
         return Trace.read(folder)

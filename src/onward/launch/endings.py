@@ -32,7 +32,7 @@ class Ending:
             return cls(code)
         pulse = read_pulse(rank.pulse_path)
         if pulse[HUNG]:
-            return cls(1, "hung", f"rank {rank.rank} hung", pulse[ITERATION], time.time() - _HUNG_SEC)
+            return cls(1, "hung", "the attempt hung", pulse[ITERATION], time.time() - _HUNG_SEC)
         if words := rank.last_words():
             return cls(code if code in (2, EXIT_INTERRUPTED) else 1, "error", iteration=pulse[ITERATION], **words)
         how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"

@@ -26,6 +26,7 @@ class Probe(Callback):
     def attach(cls, plan: dict[str, Any], job: Job) -> None:
         probe = cls(job, Path(plan["folder"]), plan["act"], plan["iterations"])
         job.hooks.add(probe)
+        job.hooks.mute("on_run_finished")  # It may publish the model.
         job.step.get_batch = functools.partial(probe._see_batch, job.step.get_batch)
 
     def __init__(self, job: Job, folder: Path, act: str, count: int) -> None:
@@ -96,12 +97,18 @@ class Probe(Callback):
             self._note(ctx.iteration, "optimizer state", stepper.state_dict()["state"])
         if job.ema is not None:
             self._note(ctx.iteration, "EMA", job.ema.state_dict()["weights"])
+        self._note(ctx.iteration, "skips", {"": job.updater.guard.read().skipped}, digest=False)
+        if ctx.iteration in (job.origin + 1, self._save_at, self._kill_at + 1):  # Much unsaved state is about these.
+            job.validations.owed = bool(job.evaluation_feeds["val"])
         if ctx.iteration == self._save_at:
-            job.validations.owed = job.validation_feed is not None  # It must leave no trace in training either.
             ctx.request_save()
         if ctx.iteration >= self._last:
             self._acts("end", ctx)
             ctx.request_stop()
 
+    def on_validation_start(self, ctx: Context) -> None:
+        self._batches = []
+
     def on_validation_end(self, ctx: Context) -> None:
+        self._note(ctx.iteration, "validation batch", {"": self._batches})
         self._note(ctx.iteration, "validation loss", {"": ctx.metrics.get("val_loss")})

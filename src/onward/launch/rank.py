@@ -1,5 +1,6 @@
 """One process of `onward run`: from its config to its exit code."""
 
+import ctypes
 import functools
 import os
 import signal
@@ -18,6 +19,7 @@ from onward.train.launch import Launch
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
 from onward.train.signals import StopSignals
 
+_MALLOC_OPTIONS = {-1: 1 << 30, -3: 32 << 20}  # M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its greatest.
 _EXIT_SEC = 1.5  # What Python takes to unload torch, with some to spare.
 _CONFIG_ALLOWANCE = timedelta(hours=4)  # Until the config has loaded, and can say.
 
@@ -26,9 +28,10 @@ def run_rank(work: Callable[[Launch], int], started: int) -> int:
     """`work` returns the exit code, unless it raises."""
     briefing, launch = Briefing.take(), Launch(started, exit_sec=_EXIT_SEC)
     StopSignals().install()
+    _keep_freed_memory()
     try:
         code = work(launch if briefing is None else _briefed(launch, briefing))
-    except (Exception, KeyboardInterrupt) as error:  # The command-line library would take some for its own.
+    except (Exception, KeyboardInterrupt, SystemExit) as error:  # The command-line library would take some for its own.
         code = explain(error, briefing)
     finally:
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # A late one must not change the exit code.
@@ -37,6 +40,13 @@ def run_rank(work: Callable[[Launch], int], started: int) -> int:
         sys.stdout.flush()
         os._exit(code)  # The others learn of it when its connections close, and an orderly end could wait for them.
     return code
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand an iteration's tensors back to the system, and the next would fault every page in again."""
+    if sys.platform == "linux" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        for option, value in _MALLOC_OPTIONS.items():
+            getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
 
 
 def _briefed(launch: Launch, briefing: Briefing) -> Launch:
@@ -64,6 +74,11 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
     rank, size = rank_and_world_size()
     if isinstance(error, KeyboardInterrupt):
         code, text = EXIT_INTERRUPTED, "onward: left without saving; the same command goes on from the last checkpoint"
+    elif isinstance(error, SystemExit):  # Its own code would say that the run is finished, or stopped and saved.
+        code, text = (
+            1,
+            f"onward: the job called sys.exit({printable(repr(error.code))}); to stop and save, call ctx.request_stop()",
+        )
     elif isinstance(error, OnwardError):
         code, text = 2 if isinstance(error, RefusedError) else 1, f"onward: {printable(error)}"
     else:
@@ -72,6 +87,8 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
     if briefing is None:
         print(text, file=sys.stderr)
     else:
-        lasting = code != 1 or isinstance(error, LastingError) or type(error).__name__ == "OutOfMemoryError"
+        lasting = (
+            code != 1 or isinstance(error, LastingError | SystemExit) or type(error).__name__ == "OutOfMemoryError"
+        )
         briefing.leave_last_words(text, echo=peer_is_gone(error), lasting=lasting)
     return code

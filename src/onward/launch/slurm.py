@@ -51,6 +51,8 @@ class Request:
 
 def _option(word: str, rest: Iterator[str]) -> tuple[str, str | None]:
     name, joined, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
+    if len(name) > 3:  # sbatch takes the beginning of a name for it.
+        name = next((each for each in _REFUSED if each.startswith(name)), name)
     if name in _REFUSED:
         raise ConfigError(f"{name} cannot be passed to sbatch: {_REFUSED[name]}")
     given = value if joined else None if _SWITCHES.fullmatch(name) else next(rest, "")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from onward.launch import memory
 from onward.launch.briefing import Briefing
-from onward.launch.endings import Ending
+from onward.launch.endings import EXIT_STOPPED, Ending
 from onward.launch.forks import SIGNALS, Forks
 from onward.launch.nodes import Flags, Node, Nodes
 from onward.launch.ranks import run_ranks, shared_environment
@@ -23,7 +23,7 @@ from onward.runs.attempts import CLEAN_ENDS, Attempt
 from onward.telemetry.recorder import clock
 from onward.train.launch import Pin
 
-_RESPITE_SEC = 30.0  # For a file system or a network that has failed a restart too.
+_RESPITE_SEC = 30.0  # For a file system or a network that has failed a start which nobody watches.
 
 
 class Supervisor:
@@ -46,6 +46,8 @@ class Supervisor:
                 ending = self._attempt_on(forks, node, started)
                 if not self._goes_on(ending, restart, leads=node.first_rank == 0, started=started):
                     return ending.code
+                if self._received and not nodes.several:  # During the wait. What was saved is all there is to save.
+                    return EXIT_STOPPED
                 restart += 1
 
     @contextlib.contextmanager
@@ -98,7 +100,7 @@ class Supervisor:
             story += [f"all {restart} restarts are used up"] * (0 < restart == self._max_restarts)
             story.append("the same command goes on from the last checkpoint")
         _say(f"onward: {'; '.join(story)}" if story else "")
-        if again and restart and ending.failure == "error" and not ending.iteration:
+        if again and (restart or memory.VARIABLE in os.environ) and ending.failure == "error" and not ending.iteration:
             _say(f"onward: waiting {_RESPITE_SEC:.0f} s first, in case the cause passes")
             deadline = time.monotonic() + _RESPITE_SEC
             while time.monotonic() < deadline and not self._received:

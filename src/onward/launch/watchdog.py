@@ -26,7 +26,7 @@ _OTHERS_SEC = 2.0  # For them to see that this rank has hung.
 _LEAVE_SEC = 1.0
 _PHASES = {
     Phase.START: "start-up",
-    Phase.FIRST_ITERATIONS: "iteration {:,}",
+    Phase.SLOW_ITERATION: "iteration {:,}",
     Phase.ITERATION: "iteration {:,}",
     Phase.VALIDATION: "the validation at iteration {:,}",
     Phase.SAVE: "the save of iteration {:,}",

@@ -1,5 +1,25 @@
-"""Schedules of the learning rate. They count iterations."""
+"""Parameter groups, schedules of the learning rate, and an AdamW."""
 
-from onward.optim.schedules import WarmupCosineLR
+from onward.optim.adamw import AdamW
+from onward.optim.groups import get_default_optimizer_params
+from onward.optim.schedules import (
+    WarmupCosineAnnealingLR,
+    WarmupCosineLR,
+    WarmupExponentialLR,
+    WarmupMultiStepLR,
+    WarmupPolynomialLR,
+    WarmupStableDecayLR,
+    WarmupStepLR,
+)
 
-__all__ = ["WarmupCosineLR"]
+__all__ = [
+    "AdamW",
+    "WarmupCosineAnnealingLR",
+    "WarmupCosineLR",
+    "WarmupExponentialLR",
+    "WarmupMultiStepLR",
+    "WarmupPolynomialLR",
+    "WarmupStableDecayLR",
+    "WarmupStepLR",
+    "get_default_optimizer_params",
+]

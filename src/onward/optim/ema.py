@@ -27,7 +27,8 @@ class Ema:
         self._beta = 0.9999 if config.beta is None else config.beta
         self._parameters, self._optimizers = parameters, optimizers
         self._averages: dict[nn.Parameter, Tensor] = {}
-        self._optimized = -1
+        self._own: dict[nn.Parameter, Tensor] | None = None  # The weights, while the model has the averages.
+        self._optimized, self._every = -1, config.every
         self.follow()
 
     def beta(self, update: int) -> float:
@@ -49,7 +50,10 @@ class Ema:
         self._averages = {parameter: _widened(parameter) for parameter in self._averages}
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, iteration: int) -> None:
+        """`iteration` counts this one."""
+        if iteration % self._every:
+            return
         self.updates += 1
         share = 1 - self.beta(self.updates)
         alike = {weight: average for weight, average in self._averages.items() if weight.dtype == average.dtype}
@@ -60,14 +64,20 @@ class Ema:
                 local(average).lerp_(local(weight).to(average.dtype), share)
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """The model has the averages for its weights meanwhile."""
-        own = {weight: weight.detach().clone() for weight in self._averages}
+    def applied(self, wanted: bool = True) -> Iterator[None]:
+        """The model has the averages for its weights meanwhile; or, within such a block, its own again."""
+        before = self._own
+        if wanted == (before is not None):
+            yield
+            return
+        own = before or {weight: weight.detach().clone() for weight in self._averages}
         try:
-            _assign(self._averages)
+            self._own = own if wanted else None
+            _assign(self._averages if wanted else own)
             yield
         finally:
-            _assign(own)
+            self._own = before
+            _assign(own if wanted else self._averages)
 
     def state_dict(self) -> dict[str, Any]:
         named = {name: self._averages[each] for name, each in self._parameters.items() if each in self._averages}

@@ -53,12 +53,7 @@ class BufferBackup:
     """What the forward passes of a skipped iteration wrote, as to BatchNorm's statistics, is taken back."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._places = [(module._buffers, name) for module in model.modules() for name in module._buffers]
         self._form: list[Any] = []
         self._kinds: list[_Kind] = []
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
+from onward.optim.groups import clipping_of
 from onward.optim.guard import BufferBackup, Guard
 from onward.optim.stepper import Stepper
 from onward.shards import local
@@ -17,7 +18,8 @@ from onward.shards import local
 class Updater:
     def __init__(self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device) -> None:
         self.steppers = steppers
-        self._max_norm, self._norm_type = config.clip_grad_norm, config.clip_grad_norm_type
+        groups = [group for stepper in steppers for group in stepper.optimizer.param_groups]
+        self._max_norm, self._norm_type = clipping_of(groups, (config.clip_grad_norm, config.clip_grad_norm_type))
         self._parameters = list(model.parameters())
         self.guard, self.buffers = Guard(config.skip_grad_spikes), BufferBackup(model)
         self._is_mixed = len(_by_mesh(self._parameters)) > 1

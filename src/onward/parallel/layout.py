@@ -13,8 +13,11 @@ from onward.parallel.layers import layers_of, recomputing, wrap_forward
 from onward.parallel.shape import Shape
 from onward.parallel.tensors import norms_of
 from onward.parallel.world import World
+from onward.telemetry.names import Name
+from onward.telemetry.spans import timed_span
 
 _T = TypeVar("_T")
+_BACKWARD = Name.MODEL_BACKWARD.value
 
 Scalar = float | Tensor  # On a GPU a number stays a tensor, because reading it would wait for the device.
 
@@ -42,6 +45,8 @@ class Layout:
         self.config, self.world, self.shape, self.device = config, world, shape, device
         self.rank = world.rank
         self.stage, self.data_rank, self.tensor_rank = shape.place(world.rank)
+        # Of the ranks that see the same micro-batch, the one whose numbers count.
+        self.speaks = self.stage == shape.stages - 1 and self.tensor_rank == 0
         self.elsewhere: set[str] = set()  # The model's keys that other stages have.
         self._undo = contextlib.ExitStack()
 
@@ -85,13 +90,17 @@ class Layout:
             else:
                 expected = weight * work.passes if expected is None else expected
                 loss = loss if work.passes == 1 else loss * (weight / expected)
-            (loss if work.scale is None else work.scale(loss)).backward()
+            backward(loss if work.scale is None else work.scale(loss))
             total = total + weight
         return None if expected is None else expected / total
 
     def run(self, action: Callable[[], _T]) -> _T:
         """Something that may call the model outside an iteration. All ranks must, alike."""
         return action()
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """A collective. Meanwhile each data-parallel rank has whole weights, and may call the model alone."""
+        return contextlib.nullcontext()
 
     def before_validation(self) -> None:
         pass
@@ -108,6 +117,11 @@ class Layout:
     def close(self) -> None:
         """A ready-made model may be trained again."""
         self._undo.close()
+
+
+def backward(loss: Tensor) -> None:
+    with timed_span(_BACKWARD):
+        loss.backward()
 
 
 def weighted_sums(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:

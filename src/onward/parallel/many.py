@@ -35,8 +35,6 @@ class ManyRanks(Layout):
         super().__init__(config, world, shape, device)
         self._groups = groups_of(world, shape, device.type)
         self._bucket_bytes = config.trainer.ddp.bucket_cap_mb * 2**20
-        # Of the ranks that see the same micro-batch, the one whose numbers count.
-        self._speaks = self.stage == shape.stages - 1 and self.tensor_rank == 0
 
     def _start_alike(self, model: nn.Module) -> None:
         """A ready-made model may have been built without a seed."""
@@ -92,7 +90,7 @@ class ManyRanks(Layout):
 
     def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
         """A collective. On a GPU the means stay there."""
-        outcomes = list(outcomes) if self._speaks else []
+        outcomes = list(outcomes) if self.speaks else []
         if self.device.type == "cuda":
             return self._means_on_device(outcomes)
         sums: dict[str, list[float]] = {}

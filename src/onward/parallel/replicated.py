@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from onward.parallel.layout import Scalar, Work
+from onward.parallel.layout import Scalar, Work, backward
 from onward.parallel.many import Caller, ManyRanks, factor_of
 
 
@@ -95,7 +95,7 @@ class Replicated(ManyRanks):
 
         for index in range(work.passes):
             with contextlib.nullcontext() if index == work.passes - 1 else wrapper.no_sync():
-                wrapper(lambda index=index: loss_of(index)).backward()
+                backward(wrapper(lambda index=index: loss_of(index)))
         total, self._tally.grad = self._tally.grad, None
         assert total is not None
         return factor_of(expected[0], total)

@@ -1,10 +1,12 @@
 """Cutting a model's tensors among ranks: tensor parallelism, and FSDP."""
 
+import contextlib
 import copy
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -75,3 +77,24 @@ def cut_tensors(module: nn.Module, planned: dict[nn.Module, ParallelStyle], mesh
 def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
     scalars = {each for each in module.parameters() if not each.ndim}  # FSDP cannot cut these.
     fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)
+
+
+@contextlib.contextmanager
+def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    """The model has whole copies of its sharded parameters meanwhile, and none of FSDP's hooks."""
+    with contextlib.ExitStack() as undo, torch.no_grad():
+        whole: dict[int, nn.Parameter] = {}
+        for module, name, sharded in slots:
+            if id(sharded) not in whole:
+                whole[id(sharded)] = nn.Parameter(sharded.full_tensor(), sharded.requires_grad)
+            undo.callback(module._parameters.__setitem__, name, module._parameters[name])
+            module._parameters[name] = whole[id(sharded)]
+        for module in model.modules():
+            for kind in ("_forward_pre_hooks", "_forward_hooks"):
+                undo.callback(setattr, module, kind, hooks := getattr(module, kind))
+                setattr(module, kind, type(hooks)({key: hook for key, hook in hooks.items() if not _is_of_fsdp(hook)}))
+        yield
+
+
+def _is_of_fsdp(hook: Any) -> bool:
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp")

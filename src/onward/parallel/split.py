@@ -1,5 +1,6 @@
 """Layouts in which no rank has the whole model: FSDP, tensor and pipeline parallelism, alone or together."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -13,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from onward.errors import ConfigError
 from onward.parallel.layers import layers_of, pipeline_list, with_own_parameters, wrap_forward
-from onward.parallel.layout import Scalar, Work
+from onward.parallel.layout import Scalar, Work, backward
 from onward.parallel.many import Caller, ManyRanks, factor_of
 from onward.parallel.pipeline import Stage, schedule
-from onward.parallel.sharding import cut_tensors, planned_modules, shard
+from onward.parallel.sharding import cut_tensors, planned_modules, shard, unsharded
 from onward.parallel.tensors import global_norm, in_buckets
 from onward.shards import is_cut
 
@@ -56,6 +57,12 @@ class Split(ManyRanks):
             shard(self._caller, groups.shard_mesh, root=True)
         self._sharded = [each for each in self._caller.modules() if isinstance(each, FSDPModule)]
         self._parameters = dict(model.named_parameters())
+        self._slots = [
+            (module, name, each)
+            for module in model.modules()
+            for name, each in module._parameters.items()
+            if is_cut(each)
+        ]
         self._everywhere = set(model.parameters()) - {each for layer in layers for each in layer.parameters()}
         self._outputs: list[Any] | None = None
         self._calls: list[int] = []  # Of sharded layers, in this iteration.
@@ -99,6 +106,11 @@ class Split(ManyRanks):
             self._caller.reshard()
         return results[0]
 
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        if self.shape.stages * self.shape.tensor > 1:
+            return contextlib.nullcontext()
+        return unsharded(self._model, self._slots)
+
     def accumulate(self, work: Work) -> Scalar | None:
         if self.shape.shards == 1:
             self._share_buffers()
@@ -113,8 +125,8 @@ class Split(ManyRanks):
             outputs, self._outputs = self._outputs, None
             if not expected:
                 expected.append(self._expected_weight(work, outcome.weight))
-                sums[1] += expected[0] * (self._speaks and self.data_rank == 0)
-            sums[0] += outcome.weight * self._speaks
+                sums[1] += expected[0] * (self.speaks and self.data_rank == 0)
+            sums[0] += outcome.weight * self.speaks
             loss = self._share_of(outcome, expected[0], work)
             return _nothing(outputs, outcome.loss) if loss is None else loss
 
@@ -133,7 +145,7 @@ class Split(ManyRanks):
             backwards += 1
             for module in self._sharded if self.shape.shards < self.shape.data else ():
                 module.set_requires_all_reduce(backwards == work.passes, recurse=False)
-            losses.popleft().backward() if stage is None else stage.backward(losses.popleft())
+            backward(losses.popleft()) if stage is None else stage.backward(losses.popleft())
         if stage is not None:
             stage.on_entry = self._outputs = None
             stage.drain()

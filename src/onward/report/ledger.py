@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from onward.report.timeline import Life, Timeline
-from onward.telemetry.names import Name
+from onward.telemetry.names import SAMPLING, Name
 
 ENTRIES = (
     "productive",
@@ -33,6 +33,7 @@ _ROLES: dict[str, str] = {
     Name.VALIDATION_SINGLE_ITERATION: "validation",
     Name.TESTING_LOOP: "validation",
     Name.TESTING_SINGLE_ITERATION: "validation",
+    SAMPLING: "validation",
     Name.COMPILATION: "startup",
     Name.TRAINING_SINGLE_ITERATION: "lost_work",  # One that is recorded by name never finished.
     Name.DATA_LOADING: _LOADING,

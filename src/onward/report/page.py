@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from onward.report.charts import Points, escaped, line_chart, timeline_chart
+from onward.report.gallery import gallery
 from onward.report.history import kept_history, row_kind, rows_of
 from onward.report.tables import ATTEMPT_COLUMNS, SPAN_COLUMNS, attempt_row, performance_lines, span_row
 from onward.report.timeline import Timeline
 from onward.report.wording import duration
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_CURVES, _MOST_ROWS = 12, 200
 # These only repeat another curve, or have a line under Performance.
 _NOT_DRAWN = {"iteration", "tokens_per_sec", "tflops_per_sec", "mfu", "peak_memory_bytes", "peak_gpu_memory_bytes"}
@@ -47,6 +48,7 @@ def render_page(timeline: Timeline, report: dict[str, Any]) -> str:
 <div class="pair">{_ledger(report)}{_table(("performance", ""), performance_lines(report))}</div>
 <h2>By iteration</h2>
 <div class="pair">{"".join(_curves(timeline)) or "<p>Nothing was logged.</p>"}</div>
+{gallery(timeline)}
 <h2>Attempts</h2>
 {_table(ATTEMPT_COLUMNS, map(attempt_row, report["attempts"][-_MOST_ROWS:]))}
 {"<h2>Spans</h2>" + _table(SPAN_COLUMNS, map(span_row, report["spans"])) if report["spans"] else ""}

@@ -12,7 +12,7 @@ _RATES = {"samples_per_sec": "samples/s", "tokens_per_sec": "tokens/s", "tflops_
 
 def attempt_row(attempt: dict[str, Any]) -> list[str]:
     counts = (attempt[key] for key in ("start_iteration", "end_iteration", "lost_iterations"))
-    ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:200]})" if attempt["end_detail"] else "")
+    ending = attempt["end_reason"] + (f" ({attempt['end_detail'][:400]})" if attempt["end_detail"] else "")
     if not attempt["journal_is_whole"]:
         ending += "; its journal ends early, so these figures are too low"
     elif attempt["open_spans"] and not attempt["hangs"]:

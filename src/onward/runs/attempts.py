@@ -108,14 +108,14 @@ class Attempt:
 
     def record_code(self, directory: Path, secret_file: str | None = None) -> None:
         """Note the commit and the uncommitted changes of the checkout that holds `directory`."""
-        if commit := _git(directory, "rev-parse", "HEAD"):
+        if commit := git_output(directory, "rev-parse", "HEAD"):
             self.update(git_commit=commit.decode().strip())
             hidden = [f":(top,exclude,glob)**/{glob.escape(Path(secret_file).name)}"] if secret_file else []
-            if diff := _git(directory, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ":/", *hidden):
+            if diff := git_output(directory, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ":/", *hidden):
                 (self.path / "git.diff").write_bytes(diff)
 
 
-def _git(directory: Path, *arguments: str) -> bytes | None:
+def git_output(directory: Path, *arguments: str) -> bytes | None:
     command = ["git", "--no-optional-locks", "-C", str(directory), *arguments]
     try:
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True).stdout

@@ -19,6 +19,7 @@ FORMAT = 1
 MARKER = "onward.json"
 LOCK = "onward.lock"
 RANKS = "ranks"
+MEDIA = "media"
 
 # Who writes the run: Onward's trainer, or a user's own loop through `onward.telemetry`.
 Kind = Literal["trainer", "loop"]

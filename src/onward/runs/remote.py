@@ -17,7 +17,7 @@ from onward.runs.directory import MARKER, Run
 from onward.runs.files import read_json_object, sync_directory, sync_file
 
 # All that is mirrored besides checkpoints. No other key is ever made a local path.
-RECORD = re.compile(r"onward\.json|(attempts/\d+|exports)/\w[\w.-]*(?<!\.tmp)(?<!\.partial)(?<!\.busy)")
+RECORD = re.compile(r"onward\.json|(attempts/\d+|exports|media)/\w[\w.-]*(?<!\.tmp)(?<!\.partial)(?<!\.busy)")
 
 HEARTBEAT = "mirrored_at"  # In the bucket's copy of an attempt's record.
 

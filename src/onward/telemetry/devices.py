@@ -3,6 +3,7 @@
 import numbers
 import resource
 import sys
+from pathlib import Path
 from typing import Any
 
 from onward.place import given_place
@@ -24,6 +25,14 @@ def peak_memory() -> dict[str, int]:
     if cuda := _cuda():
         peaks["peak_gpu_memory_bytes"] = cuda.max_memory_allocated()
     return peaks
+
+
+def time_without_a_core(thread: int) -> int:
+    """How long a thread of this process has been ready to run and has not, in nanoseconds; 0 if that is not known."""
+    try:
+        return int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1])
+    except (OSError, IndexError, ValueError):
+        return 0
 
 
 def rank_and_world_size() -> tuple[int, int]:

@@ -32,6 +32,9 @@ Name = StandardTrainingJobSpanName
 # The trainer's span round loading torch, which no change to a job makes quicker.
 LIBRARY_IMPORT = "library_import"
 
+# The trainer's span round a callback's use of the whole model.
+SAMPLING = "sampling"
+
 # The key under which the trainer logs how many updates the run has skipped.
 SKIPPED = "skipped_iterations"
 

@@ -15,8 +15,8 @@ from onward.telemetry.spans import Span, is_failure
 class Phase(Span):
     _in_block = False
 
-    def __init__(self, name: Name) -> None:
-        self.name = name.value
+    def __init__(self, name: str) -> None:
+        self.name = str(name)
 
     def __enter__(self) -> Self:
         self._in_block = True

@@ -1,10 +1,12 @@
 """The telemetry of one attempt in one process, and which of them is in use."""
 
+import contextlib
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import one_line
@@ -37,6 +39,8 @@ class Session:
         self.application: Application | None = None
         self.loop_ending: tuple[EndReason, str | None] = "exited", None  # Of the latest training loop.
         self.when_closed: Callable[[EndReason, str | None], None] = lambda reason, detail: None
+        self.markers: list[Callable[[str], AbstractContextManager[Any]]] = []
+        self.marked_thread: threading.Thread | None = None
         self.local = _PerThread(self)
         self.meter = Meter(self)
         self._process = os.getpid()
@@ -45,6 +49,18 @@ class Session:
 
     def activate(self) -> None:
         active.session, active.local = self, self.local
+
+    @contextlib.contextmanager
+    def marking(self, marker: Callable[[str], AbstractContextManager[Any]]) -> Iterator[None]:
+        """Meanwhile each of this thread's spans is also a block of the marker's, which is given its name."""
+        track = self.local.track
+        self.markers.append(marker)
+        self.marked_thread, track.watched = track.thread, True
+        try:
+            yield
+        finally:
+            self.markers.remove(marker)
+            track.watched = bool(self.markers or self.dispatcher)
 
     def time_of(self, msec: float | None) -> int:
         """From milliseconds since 1970 to the journal's clock. None is now."""

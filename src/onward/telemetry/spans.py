@@ -5,6 +5,7 @@ import functools
 import inspect
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from enum import Enum
 from typing import Any, Self, TypeVar, cast
 
@@ -32,6 +33,7 @@ class Span:
     _exported = _failed = False
     _given_parent: "Span | None" = None
     _id: str | None = None
+    _marks: ExitStack | None = None  # For profilers.
     _attributes: Attributes | None = None
     _start_attributes: Mapping[Any, Any] | None = None
 
@@ -154,13 +156,19 @@ class Span:
 
     def _announce(self) -> None:
         session = self._track.session
-        if session.settings.exports(self.name):
+        if session.markers and self._track.thread is session.marked_thread:
+            self._marks, self._detailed = ExitStack(), True
+            for marker in session.markers:
+                self._marks.enter_context(marker(self.name))
+        if session.dispatcher and session.settings.exports(self.name):
             parent = self._parent()
             self.parent_id = parent.id if parent is not None and parent is not self else None
             self._id, self._exported, self._detailed = str(uuid.uuid4()), True, True
             session.dispatcher.send("export_start", self._copy())
 
     def _conclude(self, error: BaseException | None) -> None:
+        if self._marks is not None:
+            self._marks.close()
         session = self._track.session
         if not session.on:
             return

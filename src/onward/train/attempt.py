@@ -35,6 +35,7 @@ from onward.train.launch import Launch, Pin
 from onward.train.limits import find_limit
 from onward.train.logs import AttemptLog, attempt_log
 from onward.train.loop import Loop
+from onward.train.profiling import profiling
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
 from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume, warm_start
 from onward.train.saving import Saver
@@ -132,12 +133,13 @@ class _Life:
             self._trainer, site.claim.run.path, layout, stopper, pulse, self._previous.record if self._previous else {}
         )
         if checkpoint is not None:
-            resume(job, checkpoint, self._previous, config_text)
+            resume(job, checkpoint, self._previous, config_text, site.connect)
         elif config.checkpoint.load_path:
             warm_start(job, site.connect)
-        job.validations.owed &= job.validation_feed is not None
+        job.validations.owed &= bool(job.evaluation_feeds["val"])
+        job.frozen.settle()
         self._estimate_costs(job)
-        if job.finished and not job.validations.owed and self._previous and self._previous.end_reason == "finished":
+        if job.complete and self._previous and self._previous.end_reason == "finished":
             self._leaves_trace = False
             self._log.open(None)
             logger.info("%s is already finished, at iteration %d", _shown(job.ctx.run_dir), job.ctx.iteration)
@@ -160,7 +162,7 @@ class _Life:
             )
         self._saver = Saver(job, site, launch.started, changed=checkpoint is None)
         launch.when_built(job)
-        return job, self._train(job, self._saver)
+        return job, self._train(job, self._saver, loaded=checkpoint is not None or bool(config.checkpoint.load_path))
 
     def _estimate_costs(self, job: Job) -> None:
         try:
@@ -205,13 +207,16 @@ class _Life:
         self._session.recorder.held = False
         self._session.dispatcher.start()
 
-    def _train(self, job: Job, saver: Saver) -> EndReason:
+    def _train(self, job: Job, saver: Saver, loaded: bool) -> EndReason:
         ctx, stopper = job.ctx, job.stopper
         with telemetry.training_loop(ctx.iteration, train_iterations_target_or_fn=ctx.max_iter):
             self._session.recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
-            Loop(job, saver).run()
+            if loaded:
+                job.hooks.fire("on_checkpoint_loaded")
+            with profiling(job) as profiler:
+                Loop(job, saver, profiler).run()
         job.pulse.wind_up()
-        reason = "finished" if job.finished and not job.validations.owed else stopper.reason
+        reason = "finished" if job.complete else stopper.reason
         assert reason is not None
         if reason == "finished":
             self._export(job)
@@ -230,7 +235,12 @@ class _Life:
         )
         self._attempt.end(*self._ending)
         if reason == "finished":
-            logger.info("finished at iteration %d", ctx.iteration)
+            monitor, waited = ctx.config.checkpoint.monitor, job.plateau.waited
+            early = f", as {monitor} has not improved in {waited} validations" * job.plateau.ends_run(ctx.config)
+            skipped = job.updater.guard.read().skipped
+            logger.info(
+                "finished at iteration %d%s%s", ctx.iteration, early, f"; updates skipped: {skipped}" * (skipped > 0)
+            )
         else:
             why = {"time_limit": f"the time limit of {stopper.detail}", "signal": stopper.detail}.get(reason, "request")
             logger.info("stopped by %s and saved at iteration %d; run it again to go on", why, ctx.iteration)
@@ -252,7 +262,7 @@ class _Life:
     def _finish_mirror(self) -> None:
         if self._site.mirror is not None and self._mirror_error is None:
             try:
-                self._site.mirror.finish(self._site.timeout_sec)
+                self._site.mirror.finish(self._site.connect.timeout_sec)
             except OnwardError as error:
                 self._mirror_error = error
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +28,8 @@ from onward.train.parts import SINGLE, build_part, by_name, path_of
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 
 def build_checkpointer(node: Any) -> Checkpointer | None:
     found = locate(build_part(node, "checkpoint.type"), "checkpoint.type")
@@ -36,7 +39,7 @@ def build_checkpointer(node: Any) -> Checkpointer | None:
     return found
 
 
-def with_length(config: Config, max_iter: int | None) -> Config:
+def with_length(config: Config, max_iter: int) -> Config:
     """Builders and callbacks find the length in `trainer.max_iter`, also if it was given in epochs."""
     config = copy.copy(config)
     config.trainer = copy.copy(config.trainer)
@@ -45,8 +48,6 @@ def with_length(config: Config, max_iter: int | None) -> Config:
     def filled(_: object, value: Any) -> Any:
         if not (isinstance(value, str) and value == LENGTH):
             return rebuild(value, filled)
-        if max_iter is None:
-            raise ConfigError(f"scheduler uses {LENGTH}, and data without a length does not tell it; set that field")
         return max_iter
 
     config.scheduler = filled(None, config.scheduler)
@@ -54,15 +55,23 @@ def with_length(config: Config, max_iter: int | None) -> Config:
     return config
 
 
-def build_feeds(trainer: "Trainer", layout: Layout) -> tuple[Feed, Feed | None]:
+def build_feeds(trainer: "Trainer", layout: Layout) -> tuple[Feed, dict[str, dict[str, Feed]]]:
+    """That for training, and those of the kinds val and test by name."""
     config, seed = trainer.config, trainer.config.trainer.seed
     world = layout.world
     share = Share(layout.data_rank, layout.shape.data, str(layout.shape) * (world.size > 1), world.gather, world.most)
     plant(seed, Purpose.BUILD, 0)
     feed = make_feed(trainer.build_train_loader(config), seed, "dataloader_train", share)
-    plant(seed, Purpose.BUILD, 0)  # The same again, so that the two halves of a random split never overlap.
-    loader = trainer.build_val_loader(config) if config.trainer.run_validation else None
-    return feed, None if loader is None else make_feed(loader, seed, "dataloader_val", share)
+    others: dict[str, dict[str, Feed]] = {}
+    for kind, builder in (("val", trainer.build_val_loader), ("test", trainer.build_test_loader)):
+        plant(seed, Purpose.BUILD, 0)  # The same again, so that the parts of a random split never overlap.
+        loaders = by_name(builder(config) if kind == "test" or config.trainer.run_validation else None)
+        others[kind] = {
+            name: make_feed(each, seed, path_of(f"dataloader_{kind}", name), share) for name, each in loaders.items()
+        }
+    if config.trainer.early_stopping.on and not others["val"]:
+        raise ConfigError("trainer.early_stopping goes by validations, and there are none; give a dataloader_val")
+    return feed, others
 
 
 def _module(built: Any, path: str) -> nn.Module:
@@ -113,6 +122,7 @@ def build_steppers(
         if as_built:
             rebind(optimizer, as_built, dict(model.named_parameters()))
         steppers[name] = Stepper(name, optimizer, parameters)
+    _check_shares(steppers, parameters)
     nodes = by_name(config.scheduler)
     for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():
         path = path_of("scheduler", name)
@@ -133,3 +143,21 @@ def build_steppers(
                 f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation"
             )
     return list(steppers.values())
+
+
+def _check_shares(steppers: dict[str, Stepper], parameters: dict[str, nn.Parameter]) -> None:
+    """Each trainable parameter belongs to one optimizer."""
+    owners: dict[nn.Parameter, list[str]] = {}
+    for name, stepper in steppers.items():
+        for parameter in {each for group in stepper.optimizer.param_groups for each in group["params"]}:
+            owners.setdefault(parameter, []).append(name)
+    for name, parameter in parameters.items():
+        if len(owned := owners.get(parameter, ())) > 1:
+            raise ConfigError(
+                f"{name} is in the optimizers {' and '.join(owned)}, and would be updated twice; give it to one"
+            )
+    if idle := [name for name, each in parameters.items() if each.requires_grad and each not in owners]:
+        logger.warning(
+            "no optimizer trains %s%s; give one those parameters, or freeze them with requires_grad_(False)",
+            *(", ".join(idle[:4]), f" and {len(idle) - 4} more" if idle[4:] else ""),
+        )

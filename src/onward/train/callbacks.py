@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onward.config.scalars import nearest
-from onward.data.seeds import Purpose, plant
+from onward.data.seeds import Purpose, plant, undisturbed
 from onward.errors import ConfigError
 from onward.train.context import Context
 
@@ -23,6 +23,12 @@ class Callback:
     def on_iteration_start(self, ctx: Context) -> None:
         """Before the iteration's first batch is fetched."""
 
+    def on_before_forward(self, ctx: Context) -> None:
+        """For each micro-batch, also in validation. `ctx.batch` is what the step is given."""
+
+    def on_after_forward(self, ctx: Context) -> None:
+        """`ctx.output` is what the step returned for `ctx.batch`."""
+
     def on_before_update(self, ctx: Context) -> None:
         """The gradients are whole and not yet clipped. May change them, weights and optimizer settings."""
 
@@ -37,6 +43,18 @@ class Callback:
 
     def on_validation_end(self, ctx: Context) -> None:
         """The scores are in `ctx.metrics`."""
+
+    def on_test_start(self, ctx: Context) -> None:
+        """At the end of the run, if it has a `dataloader_test`."""
+
+    def on_test_end(self, ctx: Context) -> None:
+        """The scores are in `ctx.metrics`."""
+
+    def on_checkpoint_loaded(self, ctx: Context) -> None:
+        """Just before `on_attempt_start`, after a resume or a warm start."""
+
+    def on_before_save(self, ctx: Context) -> None:
+        """Before the state is taken, and so before this callback's `state_dict`."""
 
     def on_checkpoint_saved(self, ctx: Context) -> None:
         """`ctx.last_checkpoint` is durable. After a background save, training has gone on since."""
@@ -60,9 +78,15 @@ _HOOKS = (
     "on_checkpoint_saved",
     "on_run_finished",
     "on_attempt_end",
+    "on_test_start",
+    "on_test_end",
+    "on_checkpoint_loaded",
+    "on_before_save",
+    "on_before_forward",
+    "on_after_forward",
 )
-_IN_ITERATION = _HOOKS[1:5]
-_WITH_WHOLE_MODEL = frozenset({"on_validation_start", "on_validation_end", "on_run_finished", "on_attempt_end"})
+_IN_ITERATION = (*_HOOKS[1:5], *_HOOKS[14:16])
+_WITH_WHOLE_MODEL = frozenset({"on_validation_start", "on_validation_end", *_HOOKS[8:12]})
 
 
 class Hooks:
@@ -82,12 +106,28 @@ class Hooks:
             if _overrides(callback, hook):
                 self._listeners[hook].append(getattr(callback, hook))
 
+    def mute(self, hook: str) -> None:
+        self._listeners[hook].clear()
+
     def fire(self, hook: str) -> None:
         if listeners := self._listeners[hook]:
             ctx = self._ctx
             plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
             for listener in listeners:
                 listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
+
+    def fire_in_pass(self, hook: str, number: int, batch: Any, output: Any = None) -> None:
+        """The micro-batch's own randomness is under way, and is put back."""
+        if listeners := self._listeners[hook]:
+            ctx = self._ctx
+            ctx.batch, ctx.output = batch, output
+            try:
+                with undisturbed(ctx.device):
+                    plant(ctx.config.trainer.seed, Purpose.HOOK, number, _HOOKS.index(hook), ctx.device)
+                    for listener in listeners:
+                        listener(ctx)
+            finally:
+                ctx.batch = ctx.output = None
 
     @property
     def watch_iterations(self) -> bool:

@@ -1,7 +1,9 @@
 """Noticing compilations, which torch starts in the middle of an iteration whenever it sees fit."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 from onward.telemetry.names import Name
 from onward.telemetry.spans import timed_span
@@ -24,9 +26,16 @@ def watching_compilations(pulse: Pulse) -> Iterator[None]:
     with contextlib.ExitStack() as spans:
         callback_handler.register_start_callback(begin)
         callback_handler.register_end_callback(end)
+        vars(callback_handler)["clear"] = functools.partial(_keep_only, callback_handler, begin, end)
         try:
             yield
         finally:
-            with contextlib.suppress(ValueError):  # torch._dynamo.reset has removed them.
+            vars(callback_handler).pop("clear", None)
+            with contextlib.suppress(ValueError):
                 callback_handler.remove_start_callback(begin)
                 callback_handler.remove_end_callback(end)
+
+
+def _keep_only(handler: Any, begin: Any, end: Any) -> None:
+    """For `torch._dynamo.reset`, which would remove these too."""
+    handler.start_callbacks[:], handler.end_callbacks[:] = [begin], [end]

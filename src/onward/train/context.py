@@ -1,6 +1,7 @@
 """What a step and a callback see of the run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,17 @@ class Context:
     model: torch.nn.Module
     frozen_models: dict[str, Any]
     optimizers: dict[str, torch.optim.Optimizer]  # A single optimizer's name is "default".
-    max_iter: int | None  # None only if the run counts epochs of a dataset that has no length.
+    max_iter: int
     iteration: int = 0  # Completed iterations. It goes up just before `on_iteration_end`.
     epoch: int = 0  # Completed epochs.
     training: bool = True  # False during validation.
+    loader: str | None = None  # During a validation or the test, the name of the loader, if they are named.
+    batch: Any = None  # In the two hooks round the forward pass.
+    output: Any = None  # What the step returned, in `on_after_forward`.
     last_checkpoint: Path | None = None  # The latest that this attempt has saved.
     _logbook: Logbook
     _stopper: Stopper
+    _whole_model: Callable[[bool], AbstractContextManager[torch.nn.Module]]
     _save_requested: bool = field(default=False, init=False)
 
     @property
@@ -38,13 +43,20 @@ class Context:
         return self._logbook.latest()
 
     def log(self, values: Mapping[str, Any] | str = "", value: Any = None, /, **more: Any) -> None:
-        """Log numbers: `log(a=1)`, `log({"a": 1})` or `log("a", 1)`.
+        """Log numbers, texts and images: `log(a=1)`, `log({"a": 1})` or `log("a", 1)`.
 
-        From a step they count as if the step had returned them. From a callback they make this
+        From a step, numbers count as if the step had returned them. From a callback they make this
         iteration a logged one.
         """
         given = values if isinstance(values, Mapping) else {values: value} if values else {}
         self._logbook.add({**given, **more})
+
+    def whole_model(self, ema: bool = False) -> AbstractContextManager[torch.nn.Module]:
+        """For a callback: the model in eval mode and without gradients, with its live or its averaged weights.
+
+        All ranks must enter the block. In a data-parallel layout, any of them may then call the model as it likes.
+        """
+        return self._whole_model(ema)
 
     def request_save(self) -> None:
         """Save at the end of this iteration."""

@@ -1,20 +1,26 @@
 """A job: all that the loop works on, built from the config and saved in a checkpoint."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
 
 from onward import telemetry
 from onward.checkpoint.format import Reader, Snapshot
 from onward.checkpoint.weights import Switches, own_name, weights_of
 from onward.config.sections import CheckpointConfig
 from onward.data.seeds import Purpose, plant
+from onward.errors import ConfigError
 from onward.optim.ema import Ema
 from onward.optim.updater import Updater
 from onward.parallel.layout import Layout
 from onward.shards import is_cut
+from onward.telemetry.names import SAMPLING
+from onward.telemetry.phases import Pause
 from onward.train.building import (
     build_checkpointer,
     build_feeds,
@@ -25,8 +31,11 @@ from onward.train.building import (
 )
 from onward.train.callbacks import Hooks
 from onward.train.context import Context
+from onward.train.frozen import FrozenWeights, trained_names
 from onward.train.logbook import Logbook
+from onward.train.metrics import Metrics
 from onward.train.parts import build_part
+from onward.train.plateau import Plateau
 from onward.train.pulse import Pulse
 from onward.train.sizes import Sizes
 from onward.train.step import Step
@@ -41,6 +50,7 @@ class Validations:
     owed: bool = False  # One is due at the current iteration, and has not been completed.
     count: int = 0  # Completed ones, without that before training.
     last_iteration: int | None = None
+    tested_at: int | None = None
 
 
 class Job:
@@ -52,13 +62,14 @@ class Job:
         stopper: Stopper,
         pulse: Pulse,
         recorded: Mapping[str, Any],
+        trains: bool = True,
     ) -> None:
         """`recorded` is the record of the run's last attempt, if it has one."""
         config, device = trainer.config, layout.device
-        self.layout, self.stopper, self.pulse, self.logbook = layout, stopper, pulse, Logbook(layout)
+        self.layout, self.stopper, self.pulse, self.logbook = layout, stopper, pulse, Logbook(layout, run_dir)
         with telemetry.dataloader_init():
-            self.feed, self.validation_feed = build_feeds(trainer, layout)
-        self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data, recorded)
+            self.feed, self.evaluation_feeds = build_feeds(trainer, layout)
+        self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data if trains else 1, recorded)
         config = with_length(config, self.sizes.max_iter)
         with telemetry.model_init():
             self.model, as_built = build_model(trainer, config, layout)
@@ -66,7 +77,7 @@ class Job:
             frozen = build_frozen_models(config, device)
             graph = trainer.build_graph(config, self.model)
         with telemetry.optimizer_init():
-            steppers = build_steppers(trainer, config, self.model, as_built, self.validation_feed is not None)
+            steppers = build_steppers(trainer, config, self.model, as_built, bool(self.evaluation_feeds["val"]))
             self.updater = Updater(config.trainer, steppers, self.model, device)
         self.updater.clear_gradients()  # A ready-made model may come with some.
         self.switches = Switches(self.model)
@@ -88,19 +99,32 @@ class Job:
             max_iter=self.sizes.max_iter,
             _logbook=self.logbook,
             _stopper=stopper,
+            _whole_model=self._whole_model,
         )
-        self.step = Step(self.ctx, trainer.get_batch, layout)
         callbacks = {str(name): node for name, node in config.trainer.callbacks.items() if node is not None}
         self.hooks = Hooks(
             {name: build_part(node, f"trainer.callbacks.{name}") for name, node in callbacks.items()},
             self.ctx,
             layout.run,
         )
+        self.step = Step(self.ctx, trainer.get_batch, layout, self.hooks)
+        self.metrics, self.plateau = Metrics(config.metrics, layout), Plateau()
+        self.frozen = FrozenWeights(self.model, layout.world, leaves_out=not config.checkpoint.save_frozen)
         self.validations = Validations(owed=not config.trainer.skip_first_validation)
 
     @property
     def finished(self) -> bool:
-        return self.sizes.reached(self.ctx.iteration, self.ctx.epoch)
+        """With training."""
+        return self.sizes.reached(self.ctx.iteration, self.ctx.epoch) or self.plateau.ends_run(self.ctx.config)
+
+    @property
+    def owes_test(self) -> bool:
+        untested = bool(self.evaluation_feeds["test"]) and self.validations.tested_at != self.ctx.iteration
+        return untested and self.finished and not self.validations.owed
+
+    @property
+    def complete(self) -> bool:
+        return self.finished and not self.validations.owed and not self.owes_test
 
     def close(self) -> None:
         self.feed.close()
@@ -115,10 +139,14 @@ class Job:
 
     def snapshot(self) -> Snapshot:
         weights = weights_of(self.model)
+        optimizers = {stepper.name: stepper.state_dict() for stepper in self.updater.steppers}
+        left_out = self.frozen.still_untouched()
         shared = {
-            "model": weights,
+            "model": {name: each for name, each in weights.items() if name not in left_out},
+            "frozen": left_out,
+            "trainable": trained_names(self.model, {name for each in optimizers.values() for name in each["state"]}),
             "switches": self.switches.state_dict(),
-            "optimizers": {stepper.name: stepper.state_dict() for stepper in self.updater.steppers},
+            "optimizers": optimizers,
             "ema": self.ema and self.ema.state_dict(),
             "scaler": self.updater.scaler.state_dict(),
             "progress": {
@@ -128,6 +156,7 @@ class Job:
                 "options": [*one_time_options(self.ctx.config.checkpoint), *sorted(self.used_permissions)],
                 "micro_batches": self.sizes.micro_batches,
                 "validations": vars(self.validations),
+                "plateau": vars(self.plateau),
                 "skips": self.updater.guard.read()._asdict(),
                 "metrics": self.logbook.latest(),
                 "data": self.data_identity(),
@@ -147,6 +176,39 @@ class Job:
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """The model has its EMA for weights meanwhile, if the run keeps one."""
         return contextlib.nullcontext() if self.ema is None else self.ema.applied()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Afterwards each module has its own mode again: the user may keep some in eval mode."""
+        ctx = self.ctx
+        modes, training = [(module, module.training) for module in ctx.model.modules()], ctx.training
+        ctx.model.eval()
+        ctx.training = False
+        try:
+            yield
+        finally:
+            ctx.training = training
+            ctx.model.train(modes[0][1])  # A module may do more in `train` than set its flag.
+            for module, mode in modes:
+                module.training = mode
+
+    @contextlib.contextmanager
+    def _whole_model(self, ema: bool) -> Iterator[nn.Module]:
+        if ema and self.ema is None:
+            raise ConfigError("ctx.whole_model(ema=True) finds no EMA; set trainer.ema=true")
+        if self.logbook.in_step is not None:
+            raise ConfigError("ctx.whole_model cannot be used while a step runs; call it from another hook")
+        weights = contextlib.nullcontext() if self.ema is None else self.ema.applied(ema)
+        with (
+            self.pulse.patience(),
+            Pause(SAMPLING),
+            weights,
+            self.layout.gathered(),
+            self.evaluating(),
+            torch.no_grad(),
+            self.step.autocast(),
+        ):
+            yield self.model
 
 
 def one_time_options(config: CheckpointConfig) -> list[str]:

@@ -3,12 +3,14 @@
 import math
 import numbers
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from onward import telemetry
 from onward.parallel.layout import Layout, Outcome, Scalar
+from onward.train.media import as_media, keep_media
 
 
 def as_scalar(value: Any) -> Scalar | None:
@@ -23,10 +25,10 @@ def as_scalar(value: Any) -> Scalar | None:
 
 
 class Logbook:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, run_dir: Path) -> None:
         self.due = False  # A callback has logged, so this iteration gets a row.
         self.in_step: dict[str, Scalar] | None = None  # Where `add` puts values while a step runs.
-        self._layout = layout
+        self._layout, self._run_dir = layout, run_dir
         self._latest: dict[str, float] = {}
         self._measured: dict[str, float] = {}  # At the current iteration.
         self._unwritten: dict[str, float] = {}
@@ -47,10 +49,17 @@ class Logbook:
         """The user's values."""
         for key, value in values.items():
             scalar = as_scalar(value)
-            if scalar is None or key == "iteration":
-                raise TypeError(f"cannot log {key}={value!r}; give one number, under any key but 'iteration'")
-            (self._unread if self.in_step is None else self.in_step)[str(key)] = scalar
-        self.due |= self.in_step is None
+            if scalar is not None and key != "iteration":
+                (self._unread if self.in_step is None else self.in_step)[str(key)] = scalar
+                self.due |= self.in_step is None
+            elif scalar is None and (media := as_media(value)):
+                if self._layout.rank == 0:
+                    keep_media(self._run_dir, str(key), *media)
+            else:
+                shown = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else repr(value)
+                raise TypeError(
+                    f"cannot log {key}={shown}; give one number, a text or an image, under any key but 'iteration'"
+                )
 
     def note(self, values: Mapping[str, Scalar]) -> None:
         self._unread.update(values)
@@ -79,10 +88,10 @@ class Logbook:
         self._read()
         return dict(self._latest)
 
-    def measured(self) -> dict[str, float]:
-        """The finite values of this very iteration."""
+    def measured(self, finite: bool = True) -> dict[str, float]:
+        """The values of this very iteration."""
         self._read()
-        return {key: value for key, value in self._measured.items() if math.isfinite(value)}
+        return {key: value for key, value in self._measured.items() if math.isfinite(value) or not finite}
 
     def write(self) -> dict[str, float]:
         """Journal the values of this iteration that are not yet written, and return them."""

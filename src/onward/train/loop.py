@@ -14,25 +14,29 @@ from onward.telemetry.spans import timed_span
 from onward.train.accord import Accord
 from onward.train.flops import FlopCounter
 from onward.train.job import Job
+from onward.train.monitor import Monitor
 from onward.train.parts import SINGLE
+from onward.train.profiling import Profiler
 from onward.train.progress import Display
 from onward.train.pulse import Phase
 from onward.train.saving import Saver
 from onward.train.skipping import Skips
-from onward.train.validation import validate
+from onward.train.validation import evaluate
 
 _DATA_LOADING = Name.DATA_LOADING.value
 _FORWARD = Name.MODEL_FORWARD.value
+_UPDATE = Name.OPTIMIZER_UPDATE.value
+_DELAY = 10  # Iterations, for skip_first_validation="delay".
 
 
 class Loop:
-    def __init__(self, job: Job, saver: Saver) -> None:
-        self._job, self._saver, self._config = job, saver, job.ctx.config.trainer
-        self._accord = Accord(job, saver)
+    def __init__(self, job: Job, saver: Saver, profiler: Profiler) -> None:
+        self._job, self._saver, self._config, self._profiler = job, saver, job.ctx.config.trainer, profiler
+        self._accord, self._skips, self._monitor = Accord(job, saver), Skips(job), Monitor(job)
         self._display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
         every = self._config.validation_iter
         self._validate_every = None if every is None else Period.parse(every)
-        self._skips = Skips(job)
+        self._delayed = job.origin + _DELAY if self._config.skip_first_validation == "delay" else None
         self._steady_from = job.ctx.iteration + 2  # The first two start the loader, compile and count FLOPs.
         self._samples = 0  # Of the iteration that is running.
         self._count = job.sizes.micro_batches // job.layout.shape.data  # This rank's in an iteration.
@@ -48,16 +52,19 @@ class Loop:
             job.stopper.progressed = self._validate_if_owed() and job.ctx.iteration > 0
             validated = False
             while self._accord.goes_on(validated):
-                self._iterate(batches)
+                with self._profiler:
+                    self._iterate(batches)
                 validated = job.validations.owed
                 self._validate_if_owed()
+            batches.close()
+            self._test_if_owed()
             saver.save_and_wait()
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, updater, book = self._job, self._job.ctx, self._job.updater, self._job.logbook
         began, epoch_before = time.perf_counter(), ctx.epoch
         job.pulse.enter(
-            Phase.ITERATION if ctx.iteration >= self._steady_from else Phase.FIRST_ITERATIONS, ctx.iteration + 1
+            Phase.ITERATION if ctx.iteration >= self._steady_from else Phase.SLOW_ITERATION, ctx.iteration + 1
         )
         with Iteration() as span:
             book.begin_iteration()
@@ -70,12 +77,13 @@ class Loop:
             book.note(self._rates())
             if job.ema is not None:
                 job.ema.follow()
-            book.note({"grad_norm": updater.update(job.layout.gradient_norm)})
+            with timed_span(_UPDATE):
+                book.note({"grad_norm": updater.update(job.layout.gradient_norm)})
             updater.advance_schedules("iteration")
             updater.advance_schedules("epoch", times=job.feed.epoch - epoch_before)
             job.hooks.fire("on_after_update")
             if job.ema is not None:
-                job.ema.update()
+                job.ema.update(ctx.iteration + 1)
             updater.clear_gradients()
             ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
             job.validations.owed = self._validation_is_due(epoch_before)
@@ -103,6 +111,7 @@ class Loop:
                 active.session.settings.values["flops_per_sample"] = flops
                 active.session.meter.read_facts()
         job.feed.settle()
+        job.pulse.beat()
         return factor
 
     def _number(self, index: int) -> int:
@@ -134,7 +143,7 @@ class Loop:
     def _validation_is_due(self, epoch_before: int) -> bool:
         job, every = self._job, self._validate_every
         periodic = every is not None and every.fires(job.ctx.iteration, epoch_before, job.ctx.epoch)
-        return job.validation_feed is not None and (periodic or job.finished)
+        return bool(job.evaluation_feeds["val"]) and (periodic or job.finished or job.ctx.iteration == self._delayed)
 
     def _log_if_due(self) -> None:
         job, iteration = self._job, self._job.ctx.iteration
@@ -150,10 +159,21 @@ class Loop:
     def _validate_if_owed(self) -> bool:
         """Returns whether a validation was completed."""
         job = self._job
-        scores = validate(job) if job.validations.owed else None
-        if scores is not None:
-            self._display.validation(job.ctx.iteration, scores)
-            self._saver.note_validation()
+        scores = evaluate(job, "val") if job.validations.owed else None
         if scores is not None or job.logbook.due:
             job.logbook.write()
+        if scores is not None:
+            self._display.validation(job.ctx.iteration, scores, "validation")
+            self._saver.note_validation()
+            if complaint := self._monitor.note_validation():
+                if job.stopper.progressed:
+                    self._saver.save_and_wait()
+                raise complaint
         return scores is not None
+
+    def _test_if_owed(self) -> None:
+        job = self._job
+        if job.owes_test and (scores := evaluate(job, "test")) is not None:
+            job.logbook.write()
+            self._display.validation(job.ctx.iteration, scores, "test")
+            self._saver.changed = True

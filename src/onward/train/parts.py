@@ -13,7 +13,9 @@ from onward.config.lazy import Call, build, check_calls
 from onward.config.nodes import is_lazy, is_mapping
 from onward.config.sections import Config
 from onward.data.loaders import empty
+from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError, OnwardError, one_line
+from onward.optim.adamw import AdamW
 
 SINGLE = "default"  # The name of an optimizer that the config gives none.
 
@@ -26,7 +28,7 @@ _EXAMPLES = {
 
 
 def by_name(value: Any) -> dict[str, Any]:
-    """One optimizer or scheduler, or a mapping of them, as a mapping."""
+    """One optimizer, scheduler or loader, or a mapping of them, as a mapping."""
     if isinstance(value, dict) and "_target_" not in value:
         return {str(name): each for name, each in value.items() if each is not None}
     return {} if value is None else {SINGLE: value}
@@ -42,7 +44,8 @@ def check_part(config: Config, field: str) -> None:
     if value is None and field in _EXAMPLES:
         raise ConfigError(f"the config has no {field}; set it to {_EXAMPLES[field]}")
     several = field in ("optimizer", "scheduler")
-    for name, node in by_name(value).items() if several else [(SINGLE, value)]:
+    named = several or field in ("dataloader_val", "dataloader_test")
+    for name, node in by_name(value).items() if named else [(SINGLE, value)]:
         path = path_of(field, name)
         if isinstance(node, type | str) or (is_mapping(node) and not is_lazy(node)):
             raise ConfigError(f"{path} is {node!r}; give a LazyCall (in YAML, a mapping with _target_) or an object")
@@ -60,6 +63,15 @@ def build_part(node: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
         return node
     with _blaming_config(path):
         return build(node, path, *args, **kwargs)
+
+
+def build_loaders(config: Config, field: str) -> Any:
+    """None, one, or a mapping of them."""
+    built = {}
+    for name, node in by_name(getattr(config, field)).items():
+        plant(config.trainer.seed, Purpose.BUILD, 0)
+        built[name] = build_part(node, path_of(field, name))
+    return built[SINGLE] if list(built) == [SINGLE] else built or None
 
 
 @contextlib.contextmanager
@@ -84,7 +96,7 @@ def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
     call = Call(node, path)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     given: dict[str, Any] = {"model": model} if "model" in call.named and "model" not in node else {}
-    stock = call.target in (torch.optim.Adam, torch.optim.AdamW)
+    stock = call.target in (torch.optim.Adam, torch.optim.AdamW, AdamW)
     if stock and not {"fused", "foreach"} & node.keys() and all(_fusable(each) for each in trainable):
         given["fused"] = True  # Quicker, and it can skip an update without a host sync.
     if "params" in node:
@@ -109,8 +121,6 @@ def build_scheduler(node: Any, path: str, optimizer: Any, max_iter: int | None) 
     call = Call(node, path)
     given: dict[str, Any] = {}
     if "max_iter" in call.named and "max_iter" not in node:
-        if max_iter is None:
-            raise ConfigError(f"{path} needs the run's length in iterations; set trainer.max_iter")
         given["max_iter"] = max_iter
     node = {**node, "_partial_": False}
     if isinstance(inner := node.get("schedulers"), list | tuple):  # SequentialLR and ChainedScheduler.

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 _REDRAW_SEC = 0.2
 _LINE_SEC = 2.0
+_FEW = 20  # A run as short as a trial shows every row.
 _SHOWN = ("loss", "val_loss")
 
 
@@ -23,7 +24,7 @@ def format_values(values: dict[str, float]) -> str:
 
 
 class Display:
-    def __init__(self, iteration: int, max_iter: int | None, *, draws: bool) -> None:
+    def __init__(self, iteration: int, max_iter: int, *, draws: bool) -> None:
         self._max_iter = max_iter
         self._began: tuple[int, float] | None = None  # After the first iteration, which is slow.
         self._drawn = self._printed = float("-inf")
@@ -46,8 +47,6 @@ class Display:
             return ""
         rate = (iteration - self._began[0]) / (now - self._began[1])
         pace = f"{rate:.1f} it/s" if rate >= 1 else f"{1 / rate:.1f} s/it"
-        if self._max_iter is None:
-            return pace
         return f"{pace}, {timedelta(seconds=round(min((self._max_iter - iteration) / rate, 1e9)))} left"
 
     def iteration(self, iteration: int, row: dict[str, float]) -> None:
@@ -56,19 +55,19 @@ class Display:
         self._began = self._began or (iteration, now)
         if row:
             self._shown.update({key: row[key] for key in _SHOWN if key in row})
-            if now - self._printed >= _LINE_SEC or iteration == self._max_iter:
+            if now - self._printed >= _LINE_SEC or iteration == self._max_iter or self._max_iter <= _FEW:
                 self._printed = now
                 values = format_values(row)
-                line = f"iteration {iteration}/{self._max_iter or '?'}  {values}  {self._pace(iteration, now)}"
+                line = f"iteration {iteration}/{self._max_iter}  {values}  {self._pace(iteration, now)}"
                 logger.info("%s", line.rstrip(), extra={"log_only": self._bar is not None})
         if self._bar is not None and now - self._drawn >= _REDRAW_SEC:
             self._drawn = now
             pace, values = self._pace(iteration, now), format_values(dict(sorted(self._shown.items())))
             self._bar.update(self._task, completed=iteration, description=values, pace=pace, refresh=True)
 
-    def validation(self, iteration: int, scores: dict[str, float]) -> None:
+    def validation(self, iteration: int, scores: dict[str, float], what: str) -> None:
         self._shown.update({key: scores[key] for key in _SHOWN if key in scores})
-        logger.info("validation at iteration %d  %s", iteration, format_values(scores))
+        logger.info("%s at iteration %d  %s", what, iteration, format_values(scores))
 
 
 def _make_bar() -> "Progress":

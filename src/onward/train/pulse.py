@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from datetime import timedelta
 from enum import IntEnum
 from pathlib import Path
@@ -29,7 +30,7 @@ class Phase(IntEnum):
     """Only an ordinary iteration must keep to the period. The others have the allowance."""
 
     START = 0
-    FIRST_ITERATIONS = 1
+    SLOW_ITERATION = 1
     ITERATION = 2
     VALIDATION = 3
     SAVE = 4
@@ -57,6 +58,16 @@ class Pulse:
 
     def wind_up(self) -> None:
         self.enter(Phase.END, self._values[ITERATION])
+
+    @contextlib.contextmanager
+    def patience(self) -> Iterator[None]:
+        """For something slow within an iteration."""
+        phase, iteration = Phase(self._values[PHASE]), self._values[ITERATION]
+        self.enter(Phase.SLOW_ITERATION if phase == Phase.ITERATION else phase, iteration)
+        try:
+            yield
+        finally:
+            self.enter(phase, iteration)
 
     def compiling(self, now: bool) -> None:
         self._values[COMPILING] = now

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from onward.config.checks import PARTS
 from onward.config.sections import CheckpointConfig
 from onward.errors import RefusedError
 from onward.train.job import Job, Validations, one_time_options
+from onward.train.plateau import Plateau
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,35 @@ def _is_given(config: CheckpointConfig, option: str) -> bool:
     return bool(getattr(config, option)) != (option == "strict_resume")
 
 
-def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice: Choice) -> None:
+def restore(
+    job: Job,
+    state: dict[str, Any],
+    measured: dict[str, float],
+    choice: Choice,
+    base: Callable[[], dict[str, Any]] | None = None,
+) -> None:
+    """A collective. `base` gives the weights that the run began from."""
+    if "model" in choice.parts and state.get("frozen"):
+        _check_frozen(job, state["frozen"], choice, base)
+    with job.layout.world.together():
+        _restore(job, state, measured, choice)
+
+
+def _check_frozen(job: Job, hashes: dict[str, str], choice: Choice, base: Callable[[], dict[str, Any]] | None) -> None:
+    hashes = {name: each for name, each in hashes.items() if not any(_matches(name, one) for one in choice.patterns)}
+    if (changed := job.frozen.differing(hashes)) and base is not None:
+        with job.layout.world.together():
+            loadable = fit_weights(job.model, base()).loadable
+            load_weights(job.model, {name: each for name, each in loadable.items() if name in changed})
+        changed = job.frozen.differing(hashes)
+    if changed:
+        raise RefusedError(
+            f"the frozen weights have changed since {choice.source}, which left them out: {_named(changed)}; "
+            f"build or load the ones that it was trained with, or {choice.way_out}"
+        )
+
+
+def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice: Choice) -> None:
     parts, ctx = set(choice.parts), job.ctx
     job.used_permissions = {
         each for each in _PERMISSIONS if each in choice.spent and _is_given(ctx.config.checkpoint, each)
@@ -86,6 +116,7 @@ def restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice:
         ctx.iteration, ctx.epoch, job.origin = progress["iteration"], job.feed.epoch, progress["origin"]
         job.validations = Validations(**progress["validations"])
         job.logbook.restore(progress["metrics"], measured if not notes and "model" in parts else {})
+        job.plateau = Plateau(**progress["plateau"])
         job.updater.guard.load_state_dict(progress["skips"])
         if state["scaler"]:
             job.updater.scaler.load_state_dict(state["scaler"])
@@ -133,11 +164,12 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
         saved = {**saved, **state["ema"]["weights"]}
         notes.append("the weights are its EMA")
     fit = fit_weights(job.model, saved)
+    fit.missing = [name for name in fit.missing if name not in state.get("frozen", ())]
     if "model" not in choice.parts:
         return fit
     for pattern in choice.patterns:
         matches = functools.partial(_matches, pattern=pattern)
-        if not fit.leave_out(matches) and not any(map(matches, job.layout.elsewhere)):
+        if not fit.leave_out(matches) and not any(map(matches, (*job.layout.elsewhere, *state.get("frozen", ())))):
             raise RefusedError(f"checkpoint.keys_not_to_resume: model.{pattern} names no weight; correct it")
     if not fit.loadable and not fit.misshapen and fit.missing:
         raise RefusedError(

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import yaml
@@ -58,8 +59,9 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
     """For a run that has no checkpoint of its own."""
     ctx, config = job.ctx, job.ctx.config.checkpoint
     assert config.load_path is not None
-    with telemetry.checkpoint_load(), job.layout.world.together():
-        state = read_source(config.load_path, ctx.device, job.checkpointer, job.reader(), connect)
+    with telemetry.checkpoint_load():
+        with job.layout.world.together():
+            state = read_source(config.load_path, ctx.device, job.checkpointer, job.reader(), connect)
         restore(job, state, {}, Choice.for_warm_start(config, state))
     job.origin = ctx.iteration
     if job.finished:
@@ -69,10 +71,26 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
         )
 
 
-def resume(job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str) -> None:
-    with telemetry.checkpoint_load(), job.layout.world.together():
-        state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
-        restore(job, state, checkpoint.metrics, choice := Choice.for_resume(job.ctx.config.checkpoint, state))
+def base_weights(job: Job, connect: Callable[[], Bucket]) -> Callable[[], dict[str, Any]] | None:
+    """Frozen weights that came from `load_path`, and were left out since, must come from there again."""
+    config = job.ctx.config.checkpoint
+
+    def read() -> dict[str, Any]:
+        state = read_source(config.load_path or "", job.ctx.device, job.checkpointer, job.reader(), connect)
+        return {**state["model"], **(state["ema"]["weights"] if config.load_ema_to_reg and state.get("ema") else {})}
+
+    return read if config.load_path else None
+
+
+def resume(
+    job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str, connect: Callable[[], Bucket]
+) -> None:
+    with telemetry.checkpoint_load():
+        with job.layout.world.together():
+            state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
+        choice = Choice.for_resume(job.ctx.config.checkpoint, state)
+        restore(job, state, checkpoint.metrics, choice, base_weights(job, connect))
+        job.frozen.limit_to(state["frozen"])
     if job.finished and (choice.patterns or choice.ema_to_weights or len(choice.parts) < len(PARTS)):
         raise RefusedError(
             f"{job.ctx.run_dir} has reached its length, so leaving out or swapping state would train nothing; "

@@ -17,6 +17,7 @@ from onward.config.units import Period, parse_duration
 from onward.errors import OnwardError, peer_is_gone
 from onward.randomness import own_randomness
 from onward.runs.checkpoints import Checkpoint
+from onward.telemetry.devices import time_without_a_core
 from onward.telemetry.names import Name
 from onward.telemetry.phases import Pause
 from onward.telemetry.session import active
@@ -37,16 +38,19 @@ class _Write(threading.Thread):
         super().__init__(name="onward-save", daemon=True)
         self.planned, self.snapshot = planned, snapshot
         self.error: BaseException | None = None
-        self.blocked_sec = self.total_sec = self.busy_sec = 0.0
+        self.blocked_sec = self.total_sec = self.taken_sec = 0.0
+        self._trainer = threading.get_native_id()
         self._saver, self._began = saver, began
 
     def run(self) -> None:
+        waited = time_without_a_core(self._trainer)
         try:
             self.planned = self._saver.commit(self.planned, self.snapshot)
         except BaseException as error:
             self.error = error
         self.total_sec = time.perf_counter() - self._began
-        self.busy_sec = time.thread_time() if self.ident else 0.0
+        if self.ident:  # Where no core is spare, this thread has taken its time from training.
+            self.taken_sec = min(time.thread_time(), (time_without_a_core(self._trainer) - waited) / 1e9)
 
 
 class Saver:
@@ -60,7 +64,6 @@ class Saver:
         self._fixed_sec = parse_duration(config.save_interval).total_seconds() if fixed else math.inf
         self.auto = AutoInterval(site.claim.earlier, started, guessed_cost=job.stopper.save_sec)
         self._adapts = config.save_interval == "auto" and job.ctx.rank == 0
-        self._warn_of_monitor = config.monitor != "val_loss"
         self._last_save = time.perf_counter()
         self._wanted = False  # By this rank alone.
         self._scheduled = self._permanent = False
@@ -83,9 +86,6 @@ class Saver:
             self._wanted |= (
                 self._job.ctx.iteration > 0 and self._ranks.rank == 0 and self._store.would_rank(measured[monitor])
             )
-        elif self._warn_of_monitor and self._job.ctx.iteration > 0:
-            self._warn_of_monitor = False
-            logger.warning("checkpoint.monitor=%s is not among the run's values: %s", monitor, ", ".join(measured))
 
     def wishes(self) -> tuple[bool, ...]:
         """This rank's say in whether to save now."""
@@ -118,6 +118,7 @@ class Saver:
         self._wait()
         job.pulse.enter(Phase.SAVE, iteration)
         job.logbook.reduce()
+        job.hooks.fire("on_before_save")
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
         with telemetry.checkpoint_save(iteration):
@@ -130,6 +131,7 @@ class Saver:
             planned = self._store.plan(
                 iteration, self._attempt.number, scores, self._permanent, job.updater.guard.read().in_a_row > 0
             )
+            planned.manifest["left_out"] = ["frozen weights"] * bool(job.frozen.hashes)
             write = _Write(self, planned, self._stager.stage(snapshot) if in_background else snapshot, began)
             write.start() if in_background else write.run()
             self._write, write.blocked_sec = write, time.perf_counter() - began
@@ -171,8 +173,9 @@ class Saver:
             raise write.error
         job.stopper.save_sec = write.total_sec + (self._mirror.upload_sec if self._mirror else 0)
         job.pulse.enter(Phase.SAVE, job.ctx.iteration)
-        # On the CPU, the thread that writes takes its time from training too.
-        self.auto.note_save(write.blocked_sec + (write.busy_sec if job.ctx.device.type == "cpu" else 0))
+        self.auto.note_save(write.blocked_sec + write.taken_sec)
+        if write.taken_sec:
+            self._session.recorder.record("crowded_out", sec=write.taken_sec)
         waited = f", for which training waited {write.blocked_sec * 1e3:.0f} ms" if write.ident else ""
         logger.info(
             "saved iteration %d (%.3g MB) in %.2f s%s%s",

@@ -16,7 +16,7 @@ from onward.parallel.shape import divisors
 class Sizes:
     micro_batches: int  # In an iteration, on all ranks together.
     global_batch: int | None  # None where the loader has no batch size.
-    max_iter: int | None
+    max_iter: int
     max_epochs: int | None  # Only where it could not be turned into iterations.
 
     @classmethod
@@ -39,20 +39,21 @@ class Sizes:
                 + (f", {other}" if global_batch else "")
             )
         if config.max_epochs is None:
+            assert config.max_iter is not None
             return cls(count, global_batch, config.max_iter, None)
         epochs = Fraction(str(config.max_epochs))  # In floats, 0.07 x 100 is more than 7.
         if feed.epoch_size is not None:
             iterations = math.ceil(epochs * feed.epoch_size / (global_batch or count))
             return cls(count, global_batch, min(iterations, config.max_iter or iterations), None)
-        if epochs.denominator != 1:
+        if epochs.denominator != 1 or config.max_iter is None:
             raise ConfigError(
-                f"trainer.max_epochs={config.max_epochs} needs data with a length; "
-                "give a whole number of epochs, or trainer.max_iter"
+                f"trainer.max_epochs={config.max_epochs} needs data with a length; give the dataset a __len__, "
+                "or set trainer.max_iter, alone or beside a whole number of epochs"
             )
         return cls(count, global_batch, config.max_iter, int(epochs))
 
     def reached(self, iteration: int, epoch: int) -> bool:
-        return iteration >= (self.max_iter or math.inf) or epoch >= (self.max_epochs or math.inf)
+        return iteration >= self.max_iter or epoch >= (self.max_epochs or math.inf)
 
 
 def _micro_batches(config: TrainerConfig, micro: int | None, ranks: int, recorded: Mapping[str, Any]) -> int:

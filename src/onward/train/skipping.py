@@ -51,8 +51,8 @@ class Skips:
         ctx = self._job.ctx
         first = ctx.iteration - count + 1
         healthy = [each for each in list_checkpoints(ctx.run_dir / "checkpoints") if each.iteration < first]
-        kept = f"{healthy[-1].path} is from before that; " if healthy else ""
+        kept = f"; to go back, remove the checkpoints after {healthy[-1].path}" if healthy else ""
         return LastingError(
-            f"every update from iteration {first} to {ctx.iteration} was skipped, as {self._cause()}; {kept}"
-            "look at those batches, lower the learning rate, or raise trainer.max_skipped_in_a_row"
+            f"every update from iteration {first} to {ctx.iteration} was skipped, as {self._cause()}; "
+            f"look at those batches, lower the learning rate, or raise trainer.max_skipped_in_a_row{kept}"
         )

@@ -16,6 +16,7 @@ from onward.data.batches import MicroBatch
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError
 from onward.parallel.layout import Layout, Outcome, Scalar
+from onward.train.callbacks import Hooks
 from onward.train.context import Context
 from onward.train.logbook import as_scalar
 
@@ -26,17 +27,22 @@ _IGNORED_LABEL = -100
 
 
 class Step:
-    def __init__(self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout) -> None:
-        self._ctx, self.get_batch, self._layout = ctx, get_batch, layout
+    def __init__(
+        self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout, hooks: Hooks
+    ) -> None:
+        self._ctx, self.get_batch, self._layout, self._hooks = ctx, get_batch, layout, hooks
         self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
         self.function = None if ctx.config.step is None else _users_function(ctx.config.step, ctx.model, ctx.device)
-        self._training = self._validation = _training_function(self.function, ctx.model)
-        if hasattr(ctx.model, "validation_step"):
-            self._validation = _method("validation_step")
+        self._training = _training_function(self.function, ctx.model)
+        validation = _method("validation_step") if hasattr(ctx.model, "validation_step") else self._training
+        self._evaluation = {
+            "val": validation,
+            "test": _method("test_step") if hasattr(ctx.model, "test_step") else validation,
+        }
 
     def train(self, batch: MicroBatch, number: int) -> Outcome:
-        outcome = self._call(self._training, batch, Purpose.FORWARD, number)
+        outcome, _ = self._call(self._training, batch, Purpose.FORWARD, number)
         if outcome.loss is None:
             raise ConfigError("the step gave no loss; return a loss tensor, or a mapping with one under 'loss'")
         if not outcome.loss.requires_grad and float(outcome.weight):
@@ -45,16 +51,21 @@ class Step:
             )
         return _infectious(outcome)
 
-    def validate(self, batch: MicroBatch, number: int) -> Outcome:
-        outcome = self._layout.run(lambda: self._call(self._validation, batch, Purpose.VALIDATION_FORWARD, number))
-        return outcome._replace(loss=None)
+    def evaluate(self, kind: str, batch: MicroBatch, number: int) -> tuple[Outcome, Any]:
+        """Also returns what the step did."""
+        function = self._evaluation[kind]
+        outcome, output = self._layout.run(lambda: self._call(function, batch, Purpose.VALIDATION_FORWARD, number))
+        return outcome._replace(loss=None), output
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._dtype is None else torch.autocast(self._ctx.device.type, self._dtype)
 
     def reseed(self, number: int, stage: int) -> None:
         """Or each stage would draw the same dropout masks as the first."""
         if stage:
             plant(self._seed, Purpose.FORWARD, number, stage, self._ctx.device)
 
-    def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> Outcome:
+    def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> tuple[Outcome, Any]:
         ctx = self._ctx
         plant(self._seed, purpose, number, device=ctx.device)
         data = self.get_batch(batch.data, ctx.device)
@@ -62,12 +73,14 @@ class Step:
             data = tree_map_only(Tensor, _channels_last, data)
         logged = ctx._logbook.in_step = {}
         try:
-            with contextlib.nullcontext() if self._dtype is None else torch.autocast(ctx.device.type, self._dtype):
+            self._hooks.fire_in_pass("on_before_forward", number, data)
+            with self.autocast():
                 output = function(ctx.model, data, ctx)
+            self._hooks.fire_in_pass("on_after_forward", number, data, output)
         finally:
             ctx._logbook.in_step = None
         outcome = _outcome(output, batch.samples, logged)
-        return outcome if batch.counts else outcome._replace(weight=0.0)
+        return outcome if batch.counts else outcome._replace(weight=0.0), output
 
 
 def _infectious(outcome: Outcome) -> Outcome:

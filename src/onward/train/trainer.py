@@ -17,6 +17,7 @@ from onward.train import parts
 from onward.train.attempt import run_attempt
 from onward.train.instruments import check_telemetry
 from onward.train.launch import Launch
+from onward.train.scoring import evaluate_only
 
 _BUILDERS = {
     "model": "build_model",
@@ -24,6 +25,7 @@ _BUILDERS = {
     "scheduler": "build_scheduler",
     "dataloader_train": "build_train_loader",
     "dataloader_val": "build_val_loader",
+    "dataloader_test": "build_test_loader",
 }
 
 
@@ -58,6 +60,7 @@ class Trainer:
                 parts.check_part(self.config, field)
         locate(self.config.step, "step")
         check_calls(self.config.frozen_models, "frozen_models", {})
+        check_calls(self.config.metrics, "metrics", {})
         check_calls(self.config.trainer.callbacks, "trainer.callbacks", {})
         check_telemetry(self.config)
 
@@ -67,6 +70,13 @@ class Trainer:
         job, reason = run_attempt(self, launch)
         status: Literal["finished", "stopped"] = "finished" if reason == "finished" else "stopped"
         return Result(status, job.ctx.iteration, job.ctx.run_dir, job.ctx.metrics)
+
+    def evaluate(self) -> dict[str, float]:
+        """The validation and test scores of the run's newest checkpoint, or else of `checkpoint.load_path`.
+
+        It changes nothing in the run, which may be training meanwhile.
+        """
+        return evaluate_only(self)
 
     @classmethod
     def build_model(cls, config: Config) -> nn.Module:
@@ -110,8 +120,12 @@ class Trainer:
 
     @classmethod
     def build_val_loader(cls, config: Config) -> Any:
-        """A loader, or None."""
-        return parts.build_part(config.dataloader_val, "dataloader_val")
+        """None, a loader, or a mapping of names to loaders."""
+        return parts.build_loaders(config, "dataloader_val")
+
+    @classmethod
+    def build_test_loader(cls, config: Config) -> Any:
+        return parts.build_loaders(config, "dataloader_test")
 
     @classmethod
     def get_batch(cls, batch: Any, device: torch.device) -> Any:

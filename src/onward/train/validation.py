@@ -1,77 +1,94 @@
-"""One pass over the validation data."""
+"""One pass over the validation data, or the test data."""
 
 import contextlib
+import statistics
 import time
-from collections.abc import Iterator
 
 import torch
 
 from onward import telemetry
+from onward.data.feed import Feed
 from onward.data.loaders import empty
 from onward.errors import OnwardError
 from onward.parallel.layout import Outcome
 from onward.train.job import Job
+from onward.train.parts import SINGLE, path_of
 from onward.train.pulse import Phase
 
+Scores = dict[str, float]
 
-def validate(job: Job) -> dict[str, float] | None:
-    """Returns the scores; or None if a stop cut it off, and then all is as it was before."""
-    ctx = job.ctx
-    job.pulse.enter(Phase.VALIDATION, ctx.iteration)
+_WORDS = {"val": "validation", "test": "test"}
+
+
+def evaluate(job: Job, kind: str) -> Scores | None:
+    """`kind` is val or test. Returns None if a stop cut it off, and then all is as it was before."""
+    job.pulse.enter(Phase.VALIDATION, job.ctx.iteration)
     if job.stopper.during_validation(0.0):
         return None
-    with telemetry.validation_loop(), job.averaged():
+    with telemetry.validation_loop() if kind == "val" else telemetry.testing_loop(), job.averaged():
         job.layout.before_validation()
         undo = job.hooks.remember()
-        with _evaluating(job):
-            job.hooks.fire("on_validation_start")
-            outcomes = _outcomes(job)
-            if outcomes is None:
+        with job.evaluating():
+            job.hooks.fire(f"on_{_WORDS[kind]}_start")
+            if (scores := _scores(job, kind)) is None:
                 undo()
                 return None
-            means = {key: float(value) for key, value in job.layout.weighted_means(outcomes).items()}
-            scores = {key if key.startswith("val_") else f"val_{key}": value for key, value in means.items()}
             job.logbook.note(scores)
-        job.validations.owed, job.validations.last_iteration = False, ctx.iteration
-        if ctx.iteration > 0:
-            job.validations.count += 1
-            job.updater.advance_schedules("validation", score=_watched_score(job, scores))
-        with _evaluating(job):
-            job.hooks.fire("on_validation_end")
+        _note_done(job, kind, scores)
+        with job.evaluating():
+            job.hooks.fire(f"on_{_WORDS[kind]}_end")
     return scores
 
 
-def _outcomes(job: Job) -> list[Outcome] | None:
-    assert job.validation_feed is not None
+def _note_done(job: Job, kind: str, scores: Scores) -> None:
+    validations, iteration = job.validations, job.ctx.iteration
+    if kind == "test":
+        validations.tested_at = iteration
+        return
+    validations.owed, validations.last_iteration = False, iteration
+    if iteration > 0:
+        validations.count += 1
+        job.updater.advance_schedules("validation", score=_watched_score(job, scores))
+
+
+def _scores(job: Job, kind: str) -> Scores | None:
+    scores: Scores = {}
+    feeds = job.evaluation_feeds[kind]
+    for name, feed in feeds.items():
+        job.ctx.loader, prefix = (None, kind) if name == SINGLE else (name, f"{kind}_{name}")
+        try:
+            outcomes = _outcomes(job, kind, feed, path_of(f"dataloader_{kind}", name))
+        finally:
+            job.ctx.loader = None
+        if outcomes is None:
+            return None
+        values = job.layout.weighted_means(outcomes) | job.metrics.compute()
+        scores |= {
+            f"{prefix}_{key.removeprefix(f'{kind}_').removeprefix('val_')}": float(each) for key, each in values.items()
+        }
+    if losses := [scores[key] for name in feeds if (key := f"{kind}_{name}_loss") in scores]:
+        scores.setdefault(f"{kind}_loss", statistics.fmean(losses))
+    return scores
+
+
+def _outcomes(job: Job, kind: str, feed: Feed, path: str) -> list[Outcome] | None:
     outcomes: list[Outcome] = []
-    batch_sec, began = 0.0, time.perf_counter()
-    batches, layout = job.validation_feed.validation_batches(job.ctx.config.trainer.max_val_iter), job.layout
+    config, layout, batch_sec, began = job.ctx.config.trainer, job.layout, 0.0, time.perf_counter()
+    batches = feed.validation_batches(config.max_val_iter if kind == "val" else config.max_test_iter)
+    job.metrics.reset()
     with contextlib.closing(batches), torch.no_grad():
         for number, batch in enumerate(batches):
             if job.stopper.during_validation(batch_sec):
                 return None
-            with telemetry.validation_iteration():
-                outcomes.append(job.step.validate(batch, number * layout.shape.data + layout.data_rank))
+            with telemetry.validation_iteration() if kind == "val" else contextlib.nullcontext():
+                outcome, output = job.step.evaluate(kind, batch, number * layout.shape.data + layout.data_rank)
+                job.metrics.update(output, batch.counts)
+            outcomes.append(outcome)
             job.pulse.beat()
             batch_sec = (time.perf_counter() - began) / (number + 1)
     if not outcomes:
-        raise empty("dataloader_val")
+        raise empty(path)
     return outcomes
-
-
-@contextlib.contextmanager
-def _evaluating(job: Job) -> Iterator[None]:
-    """Afterwards each module has its own mode again: the user may keep some in eval mode."""
-    modes = [(module, module.training) for module in job.ctx.model.modules()]
-    job.ctx.model.eval()
-    job.ctx.training = False
-    try:
-        yield
-    finally:
-        job.ctx.training = True
-        job.ctx.model.train(modes[0][1])  # A module may do more in `train` than set its flag.
-        for module, training in modes:
-            module.training = training
 
 
 def _watched_score(job: Job, scores: dict[str, float]) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.errors import ConfigError
+from onward.errors import ConfigError, missing_extra
 from onward.telemetry.attributes import Event
 
 if TYPE_CHECKING:
@@ -54,6 +54,12 @@ class Exporter:
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         """Logged and derived values. After a crash, iterations that were lost come again."""
 
+    def export_image(self, iteration: int, key: str, path: Path) -> None:
+        """A PNG file in the run directory."""
+
+    def export_text(self, iteration: int, key: str, path: Path) -> None:
+        """A file of UTF-8 in the run directory."""
+
     def flush(self) -> None:
         """Several times a second, after what was queued."""
 
@@ -65,9 +71,7 @@ def library(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(
-            f"the {extra} exporter cannot import {error.name or module}; install it with: pip install 'onward[{extra}]'"
-        ) from None
+        raise ConfigError(missing_extra(f"the {extra} exporter", error, extra)) from None
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

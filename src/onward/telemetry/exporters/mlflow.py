@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import Path
 from typing import Any
 
 from onward.telemetry.exporters.base import Exporter, flattened, library
@@ -41,6 +42,11 @@ class MLflowExporter(Exporter):
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         now = time.time_ns() // 1_000_000
         self._metrics += [self._entities.Metric(_key(key), value, now, iteration) for key, value in values.items()]
+
+    def export_image(self, iteration: int, key: str, path: Path) -> None:
+        self._client.log_artifact(self._id, str(path), "media")
+
+    export_text = export_image
 
     def flush(self) -> None:
         metrics, self._metrics = self._metrics, []

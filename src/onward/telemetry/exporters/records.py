@@ -1,6 +1,7 @@
 """What the exporters of text share: each call as one JSON object, with nv-one-logger's keys."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.runs.files import to_json
@@ -48,3 +49,9 @@ class RecordExporter(Exporter):
 
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         self._put("metrics", iteration=iteration, values=values)
+
+    def export_image(self, iteration: int, key: str, path: Path) -> None:
+        self._put("image", iteration=iteration, key=key, path=str(path))
+
+    def export_text(self, iteration: int, key: str, path: Path) -> None:
+        self._put("text", iteration=iteration, key=key, path=str(path))

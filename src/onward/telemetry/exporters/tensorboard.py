@@ -1,6 +1,7 @@
 """TensorBoard's event files."""
 
 import os
+import struct
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,17 @@ class TensorBoardExporter(Exporter):
 
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         self._put(step=iteration, summary={"value": [{"tag": key, "simple_value": values[key]} for key in values]})
+
+    def export_image(self, iteration: int, key: str, path: Path) -> None:
+        data = path.read_bytes()
+        width, height = struct.unpack(">II", data[16:24])
+        image = {"width": width, "height": height, "encoded_image_string": data}
+        self._put(step=iteration, summary={"value": [{"tag": key, "image": image}]})
+
+    def export_text(self, iteration: int, key: str, path: Path) -> None:
+        code = b"\n".join(b"    " + line for line in path.read_bytes().splitlines())  # TensorBoard reads Markdown.
+        tensor, metadata = {"dtype": "DT_STRING", "string_val": [code]}, {"plugin_data": {"plugin_name": "text"}}
+        self._put(step=iteration, summary={"value": [{"tag": key, "tensor": tensor, "metadata": metadata}]})
 
     def flush(self) -> None:
         self._writer.flush()

@@ -1,5 +1,7 @@
 """Weights & Biases."""
 
+import html
+from pathlib import Path
 from typing import Any
 
 from onward.telemetry.exporters.base import Exporter, library
@@ -18,6 +20,8 @@ class WandbExporter(Exporter):
     def initialize(self) -> None:
         run = self.run
         defaults = {"id": run.id, "name": run.name, "dir": run.directory, "resume": "allow", "reinit": "create_new"}
+        job = run.config.get("job", {})
+        defaults |= {key: job[key] for key in ("project", "group") if job.get(key, "default") != "default"}
         # Capturing the console would replace the program's streams from this thread.
         self._tracked = self._wandb.init(**{**defaults, "settings": {"console": "off"}, **self._arguments})
         self._tracked.config.update(run.config, allow_val_change=True)
@@ -26,6 +30,13 @@ class WandbExporter(Exporter):
 
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         self._tracked.log({**values, "iteration": iteration})
+
+    def export_image(self, iteration: int, key: str, path: Path) -> None:
+        self._tracked.log({key: self._wandb.Image(str(path)), "iteration": iteration})
+
+    def export_text(self, iteration: int, key: str, path: Path) -> None:
+        page = f"<pre>{html.escape(path.read_text(encoding='utf-8'))}</pre>"
+        self._tracked.log({key: self._wandb.Html(page), "iteration": iteration})
 
     def close(self) -> None:
         self._tracked.finish(exit_code=int(self.run.end_reason == "error"))

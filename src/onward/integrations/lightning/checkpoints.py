@@ -1,0 +1,239 @@
+"""Lightning's `ModelCheckpoint`, made safe against a crash at any moment."""
+
+import itertools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from onward import telemetry
+from onward.errors import ConfigError
+from onward.integrations.lightning.config import CallbackParams, duration_of
+from onward.integrations.lightning.shelf import LAST, Shelf, marker_of
+from onward.telemetry.session import active
+
+
+class SafeCheckpoint(ModelCheckpoint):
+    """No file is ever overwritten, and none is removed before its successor is durable."""
+
+    def __init__(self, params: CallbackParams, folder: Path, name: str, resumes: bool) -> None:
+        periodic = params.every_n_train_steps or params.train_time_interval
+        monitor = f"{{{params.monitor}:.4f}}-" if params.monitor else ""
+        super().__init__(
+            dirpath=folder,
+            filename=params.filename or f"{name}--{monitor}{{epoch}}",
+            monitor=params.monitor,
+            mode=params.mode,
+            save_top_k=params.save_top_k,
+            save_last=params.save_last,
+            save_weights_only=params.save_weights_only,
+            every_n_epochs=None if periodic else params.every_n_epochs,
+            every_n_train_steps=params.every_n_train_steps,
+            train_time_interval=duration_of(params.train_time_interval, "train_time_interval"),
+        )
+        self.save_sec = 0.0
+        self._params, self._name, self._resumes = params, name, resumes
+        self._last_step: int | None = None
+        self._lasts: list[str] = []
+        self._surplus: list[str] = []
+        self._training = False
+        self._writer: ThreadPoolExecutor | None = None
+        self._writes: list[Future[None]] = []
+
+    @property
+    def _shelf(self) -> Shelf:
+        return Shelf(Path(self.dirpath or ""))
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self.dirpath = trainer.strategy.broadcast(self.dirpath)
+        plain = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+        if self._params.async_save and (not plain or isinstance(trainer.strategy, DeepSpeedStrategy)):
+            raise ConfigError("async_save needs the whole model on rank 0; use the strategy ddp, or turn it off")
+        if stage == "fit" and trainer.is_global_zero:
+            self._shelf.purge()
+            self._shelf.forget() if not self._resumes else None
+        self._resumes |= stage == "fit"
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The folder's index knows of later saves too, and survives a move."""
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._training = True
+        entries = trainer.strategy.broadcast(self._shelf.entries() if trainer.is_global_zero else {})
+        paths = {str(self._shelf.folder / name): entry for name, entry in entries.items()}
+        scored = {
+            path: each["score"]
+            for path, each in paths.items()
+            if each.get("monitor", "") == self.monitor and not path.endswith(LAST)
+        }
+        ranking = (
+            sorted(scored, key=scored.__getitem__, reverse=self.mode == "max") if self.monitor else list(scored)[::-1]
+        )
+        kept = ranking if self.save_top_k == -1 else ranking[: self.save_top_k]
+        self.best_model_path = kept[0] if kept else ""
+        if kept and self.monitor:
+            self.best_k_models = {path: torch.tensor(scored[path], device=pl_module.device) for path in kept}
+            self.best_model_score, self.kth_value = self.best_k_models[kept[0]], self.best_k_models[kept[-1]]
+            self.kth_best_model_path = kept[-1]
+        self._lasts = [path for path in paths if path.endswith(LAST)]
+        self._surplus = ranking[len(kept) :]  # It may be what the run has resumed from.
+        self.last_model_path = self._lasts[-1] if self._lasts else ""
+        self._last_step = (
+            trainer.global_step if trainer.ckpt_path in (self.last_model_path, Path(self.last_model_path)) else None
+        )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *arguments: Any, **more: Any) -> None:
+        super().on_train_batch_end(trainer, *arguments, **more)
+        if any(getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", [])):
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer), always=True)
+            self._last_global_step_saved = trainer.global_step  # Later hooks would save a cut-off epoch as complete.
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._training:
+            return
+        super().on_validation_end(trainer, pl_module)
+        if self._every_n_epochs and not self._should_save_on_train_epoch_end(trainer):
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        ends = (
+            trainer.should_stop
+            or trainer.global_step >= trainer.max_steps > 0
+            or trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        if ends or (self._every_n_epochs and (trainer.current_epoch + 1) % self._every_n_epochs == 0):
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._training = False
+        self._wait()
+        trainer.strategy.barrier()
+        if getattr(trainer, "fast_dev_run", False) or any(
+            getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", [])
+        ):
+            return
+        if self._params.save_best_model and self.best_model_path:
+            trainer.strategy.load_model_state_dict(
+                trainer.strategy.load_checkpoint(self.best_model_path, weights_only=False)
+            )
+        if self._params.save_nemo_on_train_end:
+            self._export(trainer, pl_module)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        if self._writer is not None:
+            self._writer.shutdown()
+            self._writer, self._writes = None, []
+
+    def _export(self, trainer: pl.Trainer, module: Any) -> None:
+        state, folder = trainer.strategy.lightning_module_state_dict(), self._shelf.folder
+        if trainer.is_global_zero:
+            folder.mkdir(parents=True, exist_ok=True)
+            if hasattr(module, "save_to"):
+                module.save_to(str(folder / f"{self._name}.nemo"))
+            else:
+                tensors = {
+                    key: each.cpu().contiguous().clone() for key, each in state.items() if isinstance(each, Tensor)
+                }
+                save_file(tensors, folder / f"{self._name}.safetensors", metadata={"format": "pt"})
+
+    def _free_path(self, trainer: pl.Trainer, candidates: dict[str, Tensor], ending: str) -> str:
+        stem = self.format_checkpoint_name(candidates).removesuffix(".ckpt")
+        paths = (Path(f"{stem}{f'-v{n}' * (n > 0)}{ending}") for n in itertools.count())
+        return trainer.strategy.broadcast(
+            str(next(each for each in paths if not marker_of(each).exists() and not each.exists()))
+        )
+
+    def _get_metric_interpolated_filepath_name(
+        self, monitor_candidates: dict[str, Tensor], trainer: pl.Trainer, del_filepath: str | None = None
+    ) -> str:
+        return self._free_path(trainer, monitor_candidates, ".ckpt")
+
+    def _save_last_checkpoint(
+        self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor], always: bool = False
+    ) -> None:
+        if (
+            (self.save_last or always)
+            and self._last_step != trainer.global_step
+            and not getattr(trainer, "fast_dev_run", False)
+        ):
+            self._last_step, self.last_model_path = (
+                trainer.global_step,
+                self._free_path(trainer, monitor_candidates, LAST),
+            )
+            self._save_checkpoint(trainer, self.last_model_path)
+            for path in (*self._lasts, *self._surplus):
+                self._remove_checkpoint(trainer, path)
+            self._lasts, self._surplus = [self.last_model_path], []
+
+    def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+        path, shelf, began = Path(filepath), self._shelf, time.perf_counter()
+        weights_only = self.save_weights_only and not filepath.endswith(LAST)
+        score = None if self.current_score is None else float(self.current_score)
+        facts: dict[str, Any] = {"step": trainer.global_step, "weights_only": weights_only}
+        facts |= {} if filepath.endswith(LAST) else {"monitor": self.monitor, "score": score}
+        if trainer.is_global_zero:
+            shelf.begin(path)
+        if self._params.async_save:
+            self._save_in_background(trainer, path, facts)
+        else:
+            trainer.strategy.barrier()
+            trainer.save_checkpoint(filepath, weights_only)
+            if trainer.is_global_zero:
+                shelf.commit(path, **facts)
+            self.save_sec = time.perf_counter() - began
+        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+
+    def _save_in_background(self, trainer: pl.Trainer, path: Path, facts: dict[str, Any]) -> None:
+        session, began = active.session, time.perf_counter()
+        iteration, strategy = session.meter.iteration, session.settings.save_checkpoint_strategy
+
+        def write() -> None:
+            trainer.strategy.checkpoint_io.save_checkpoint(state, path)
+            self._shelf.commit(path, **facts)
+            telemetry.on_save_checkpoint_success(iteration, size_bytes=path.stat().st_size)
+            self.save_sec = time.perf_counter() - began
+
+        session.settings.save_checkpoint_strategy = "async"
+        with telemetry.checkpoint_save(iteration):
+            session.settings.save_checkpoint_strategy = strategy
+            if self._last_global_step_saved != trainer.global_step:
+                self._wait()
+            state = trainer._checkpoint_connector.dump_checkpoint(facts["weights_only"])
+            if trainer.is_global_zero:
+                state = tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), state)
+                self._later(write)
+
+    def _later(self, action: Callable[[], None]) -> None:
+        def unless_one_failed(earlier: list[Future[None]]) -> None:
+            if not any(each.exception() for each in earlier):
+                action()
+
+        self._writer = self._writer or ThreadPoolExecutor(1, "onward-save")
+        self._writes.append(self._writer.submit(unless_one_failed, self._writes[:]))
+
+    def _wait(self) -> None:
+        writer, writes, self._writer, self._writes = self._writer, self._writes, None, []
+        if writer is not None:
+            writer.shutdown()
+        for write in writes:
+            write.result()
+
+    def _should_remove_checkpoint(self, trainer: pl.Trainer, previous: str, current: str) -> bool:
+        return previous != current
+
+    def _remove_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+        if trainer.is_global_zero and self._params.async_save:
+            self._later(lambda: self._shelf.remove(Path(filepath)))
+        elif trainer.is_global_zero:
+            self._shelf.remove(Path(filepath))

@@ -1,0 +1,141 @@
+"""`exp_manager`: a directory, checkpoints, resuming, a time limit and loggers for a Lightning `Trainer`."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch import loggers
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
+
+from onward.errors import ConfigError, RefusedError, missing_extra
+from onward.integrations.lightning.checkpoints import SafeCheckpoint
+from onward.integrations.lightning.config import ExpManagerConfig, read_config
+from onward.integrations.lightning.records import Records, StepTiming, start_records
+from onward.integrations.lightning.shelf import Shelf
+from onward.integrations.lightning.stopping import ExitIfPreempted, Preemption, StatelessTimer
+from onward.integrations.lightning.telemetry import TelemetryCallback
+from onward.runs.directory import LOCK
+from onward.runs.lock import is_locked
+
+_GIVEN_VERSION = "NEMO_EXPM_VERSION"
+_LEADS_VERSION = "ONWARD_EXPM_VERSION"  # For the ranks that Lightning starts from rank 0.
+
+
+def exp_manager(trainer: pl.Trainer, cfg: Any = None) -> Path:
+    """Set the trainer up as NeMo's does, and return the log directory, which `onward report` reads.
+
+    `cfg` is an `ExpManagerConfig`, a dict or an OmegaConf config. If it is refused, nothing has changed.
+    """
+    config = read_config(cfg)
+    _check_trainer(trainer, config)
+    folder = _log_dir(config, trainer.is_global_zero)
+    if trainer.is_global_zero and is_locked(folder / LOCK):
+        raise RefusedError(f"{folder} is in use by a run that is still going; wait for it, or choose another name")
+    saves = Path(config.checkpoint_callback_params.dirpath or folder / "checkpoints").resolve()
+    own = Shelf(saves).to_resume(config) if config.resume_if_exists else None
+    start = own or config.resume_from_checkpoint
+    if start and "://" not in str(start) and not Path(start).exists():
+        raise RefusedError(f"resume_from_checkpoint={start} does not exist; correct it")
+    callbacks = [*_callbacks(config, folder, saves, resumes=own is not None), *getattr(trainer, "callbacks", [])]
+    made_loggers = _loggers(config, folder)
+    if trainer.is_global_zero:
+        start_records(folder)
+    vars(trainer)["callbacks"] = sorted(
+        callbacks, key=lambda each: isinstance(each, Checkpoint) + isinstance(each, ExitIfPreempted)
+    )
+    trainer.loggers, vars(trainer)["_default_root_dir"] = [*made_loggers, *trainer.loggers], str(folder)
+    if start:
+        trainer.ckpt_path = str(start)
+    return folder
+
+
+def _check_trainer(trainer: Any, config: ExpManagerConfig) -> None:
+    if not isinstance(trainer, pl.Trainer):
+        raise ConfigError(
+            f"exp_manager got a {type(trainer).__module__}.{type(trainer).__name__}; give a lightning.Trainer"
+        )
+    callbacks = getattr(trainer, "callbacks", [])
+    if any(isinstance(each, TelemetryCallback) for each in callbacks):
+        raise ConfigError(
+            "exp_manager adds a TelemetryCallback, and the trainer has one; give it a new trainer without"
+        )
+    if config.create_checkpoint_callback and trainer.checkpoint_callbacks:
+        raise ConfigError(
+            "the trainer has a checkpoint callback of its own; make it with enable_checkpointing=False, "
+            "or set create_checkpoint_callback=False"
+        )
+    if config.max_time_per_run is not None and any(isinstance(each, Timer) for each in callbacks):
+        raise ConfigError(
+            "max_time_per_run and the trainer's own timer would both stop it; drop the trainer's max_time"
+        )
+
+
+def _log_dir(config: ExpManagerConfig, leads: bool) -> Path:
+    if config.explicit_log_dir:
+        return Path(config.explicit_log_dir).expanduser().resolve()
+    parent = Path(config.exp_dir or "nemo_experiments").expanduser().resolve() / (config.name or "default")
+    version = config.version or os.environ.get(_GIVEN_VERSION)
+    if version or config.resume_if_exists:
+        return parent / (version or "")
+    if not leads and _LEADS_VERSION in os.environ:
+        return parent / os.environ[_LEADS_VERSION]
+    taken = [name for each in parent.glob("version_*") if (name := each.name.removeprefix("version_")).isdecimal()]
+    version = f"version_{max(map(int, taken), default=-1) + 1}"
+    os.environ[_LEADS_VERSION] = f"{datetime.now():%Y-%m-%d_%H-%M-%S}" if config.use_datetime_version else version
+    return parent / os.environ[_LEADS_VERSION]
+
+
+def _callbacks(config: ExpManagerConfig, folder: Path, saves: Path, resumes: bool) -> list[pl.Callback]:
+    callbacks: list[pl.Callback] = [Records(folder)]
+    if config.log_step_timing:
+        callbacks.append(StepTiming())
+    if config.ema.enable:
+        from lightning.pytorch.callbacks import EMAWeightAveraging
+
+        callbacks.append(EMAWeightAveraging(decay=config.ema.decay, update_every_n_steps=config.ema.every_n_steps))
+    if config.create_early_stopping_callback:
+        callbacks.append(EarlyStopping(**vars(config.early_stopping_callback_params)))
+    if not config.disable_validation_on_resume:
+        callbacks.append(_ValidateOnResume())
+    if config.create_preemption_callback:
+        callbacks += [preemption := Preemption(), ExitIfPreempted(preemption)]
+    if config.max_time_per_run is not None:
+        callbacks.append(StatelessTimer(config.max_time_per_run))
+    if config.create_checkpoint_callback:
+        callbacks.append(SafeCheckpoint(config.checkpoint_callback_params, saves, config.name or "default", resumes))
+    return callbacks
+
+
+def _loggers(config: ExpManagerConfig, folder: Path) -> list[Any]:
+    kinds: dict[str, tuple[Any, dict[str, Any], dict[str, Any] | None]] = {
+        "tensorboard": (
+            loggers.TensorBoardLogger,
+            {"save_dir": folder, "name": "", "version": ""},
+            config.summary_writer_kwargs,
+        ),
+        "wandb": (loggers.WandbLogger, {"save_dir": folder, "name": config.name}, config.wandb_logger_kwargs),
+        "mlflow": (loggers.MLFlowLogger, {"run_name": config.name}, config.mlflow_logger_kwargs),
+    }
+    made = []
+    for extra, (kind, defaults, given) in kinds.items():
+        try:
+            made += [kind(**{**defaults, **(given or {})})] if getattr(config, f"create_{extra}_logger") else []
+        except ImportError as error:
+            raise ConfigError(missing_extra(f"create_{extra}_logger", error, extra)) from None
+    return made
+
+
+class _ValidateOnResume(pl.Callback):
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._owed = trainer.ckpt_path is not None
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._owed and trainer.enable_validation:
+            loop = trainer.fit_loop.epoch_loop.val_loop
+            progress = loop.batch_progress.state_dict()
+            trainer.validating, loop.restarting = True, False
+            loop.run()
+            trainer.training = True
+            loop.batch_progress.load_state_dict(progress)

@@ -1,0 +1,105 @@
+"""A folder of Lightning's checkpoints: which are whole, in what order they came, and what they scored."""
+
+import logging
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from onward.errors import RefusedError
+from onward.integrations.lightning.config import ExpManagerConfig
+from onward.runs.files import read_json_object, replace_json, sync_file
+
+logger = logging.getLogger(__name__)
+
+LAST = "-last.ckpt"
+_MARK = "-unfinished"
+
+
+class NotFoundError(RefusedError):
+    """There is no checkpoint to resume from."""
+
+
+def marker_of(path: Path) -> Path:
+    """It exists while the checkpoint is being written or removed."""
+    return path.with_name(path.name.removesuffix(".ckpt") + _MARK)
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._index = folder, folder / "index.json"
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """By name, oldest first."""
+        return {
+            name: each
+            for name, each in (read_json_object(self._index) or {}).items()
+            if self._is_whole(self.folder / name)
+        }
+
+    def _is_whole(self, path: Path) -> bool:
+        return path.exists() and not marker_of(path).exists()
+
+    def begin(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        marker_of(path).touch()
+
+    def commit(self, path: Path, **facts: Any) -> None:
+        for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+            sync_file(file)
+        replace_json(self._index, {**self.entries(), str(path.relative_to(self.folder)): facts})
+        marker_of(path).unlink()
+
+    def remove(self, path: Path) -> None:
+        if path.exists():
+            marker_of(path).touch()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        marker_of(path).unlink(missing_ok=True)
+
+    def purge(self) -> None:
+        for marker in self.folder.rglob(f"*{_MARK}"):
+            self.remove(marker.with_name(marker.name.removesuffix(_MARK) + ".ckpt"))
+
+    def forget(self) -> None:
+        """For a run that begins anew. Its predecessor's files stay, and are neither ranked nor pruned."""
+        self._index.unlink(missing_ok=True)
+
+    def to_resume(self, config: ExpManagerConfig) -> Path | None:
+        found, entries = (
+            [each for each in self.folder.rglob("*.ckpt") if not each.name.endswith("-EMA.ckpt")],
+            self.entries(),
+        )
+        if not found and config.resume_ignore_no_checkpoint:
+            return None
+        if not found:
+            raise NotFoundError(
+                f"{self.folder} has no checkpoint to resume from; set resume_ignore_no_checkpoint=True to start anew"
+            )
+        whole, order = [each for each in found if self._is_whole(each)], [self.folder / name for name in entries]
+        ends = [each for each in whole if each.name.endswith("end.ckpt") and each not in order]
+        if ends and not config.resume_past_end:
+            raise RefusedError(f"{ends[0]} shows that this run is complete; set resume_past_end=True to go on")
+        others = sorted(
+            set(whole) - set(order),
+            key=lambda each: (each in ends, each.name.endswith("last.ckpt"), each.stat().st_mtime),
+        )
+        resumable = [self.folder / name for name, entry in entries.items() if not entry.get("weights_only")]
+        for path in reversed([*others, *resumable]):
+            if _is_sound(path):
+                return path
+            logger.warning("%s is damaged; falling back to an older checkpoint", path)
+        raise RefusedError(
+            f"every checkpoint in {self.folder} is unfinished, damaged or only weights; "
+            "restore one, or remove them to start anew"
+        )
+
+
+def _is_sound(path: Path) -> bool:
+    """torch.load does not look at its own file's checksums."""
+    if path.is_dir():
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError, EOFError):
+        return False

@@ -1,0 +1,132 @@
+"""Labelled images from a folder, split for training, validation and test, and augmented."""
+
+import functools
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from onward.errors import RefusedError, missing_extra, one_line
+from onward.recipes.image_classifier.idx import find_idx, read_idx
+
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_HELD_OUT = 12  # Of so many samples, one validates, and one tests, unless the data has its own for that.
+
+_Samples = list[tuple[Any, int]]  # Each is what `load` takes, and a label.
+
+
+class _Source(NamedTuple):
+    splits: dict[str, _Samples]
+    load: Callable[[Any], Any]  # Gives bytes, as height x width x channels.
+    channels: int
+    classes: int
+
+
+def _source(data: str, size: int) -> _Source:
+    folder = Path(data).expanduser()
+    if not folder.is_dir():
+        raise RefusedError(
+            f"there is no folder {folder}; set vars.data to one with IDX files or a folder for each class, "
+            "or for the default install Debian's dataset-fashion-mnist"
+        )
+    if size < 8:
+        raise RefusedError(f"vars.size must be at least 8, not {size}")
+    source = _from_idx(folder) if find_idx(folder, "train", "images") else _from_folders(folder, size)
+    splits = source.splits
+    for name in ("val", "test"):
+        if name not in splits:
+            splits[name] = splits["train"][_HELD_OUT // 2 :: _HELD_OUT]
+            del splits["train"][_HELD_OUT // 2 :: _HELD_OUT]
+    if not all(splits.values()):
+        raise RefusedError(f"{folder} has too few images to train, validate and test on; give it at least {_HELD_OUT}")
+    return source
+
+
+def _from_idx(folder: Path) -> _Source:
+    splits: dict[str, _Samples] = {}
+    for name, part in (("train", "train"), ("test", "t10k"), ("test", "test")):
+        if (path := find_idx(folder, part, "images")) is not None:
+            if (labels_path := find_idx(folder, part, "labels")) is None:
+                raise RefusedError(f"{path} has no labels beside it; add {part}-labels-idx1-ubyte")
+            images, labels = read_idx(path, (3,)), read_idx(labels_path, (1,))
+            if len(images) != len(labels):
+                raise RefusedError(f"{path} has {len(images):,} images for {len(labels):,} labels; fetch both again")
+            splits[name] = list(zip(images, labels.tolist(), strict=True))
+    classes = 1 + max(label for samples in splits.values() for _, label in samples)
+    return _Source(splits, np.atleast_3d, 1, classes)
+
+
+def _from_folders(folder: Path, size: int) -> _Source:
+    parts = {name: folder / name for name in ("train", "val", "test") if (folder / name).is_dir()}
+    files = {name: _by_class(part) for name, part in (parts if "train" in parts else {"train": folder}).items()}
+    classes = list(files["train"])
+    if len(classes) < 2:
+        raise RefusedError(f"{folder} has neither IDX files nor two folders of images; give each class a folder")
+    for name, found in files.items():
+        if strangers := sorted(found.keys() - set(classes)):
+            raise RefusedError(
+                f"{folder / name / strangers[0]} is a class that train/ lacks; add it there, or remove it"
+            )
+    splits = {
+        name: [(path, classes.index(each)) for each, paths in found.items() for path in paths]
+        for name, found in files.items()
+    }
+    return _Source(splits, functools.partial(_decode, size=size), 3, len(classes))
+
+
+def _by_class(folder: Path) -> dict[str, list[Path]]:
+    def images(inner: Path) -> list[Path]:
+        return sorted(path for path in inner.rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+
+    return {inner.name: paths for inner in sorted(folder.glob("[!.]*")) if (paths := images(inner))}
+
+
+def _decode(path: Path, size: int) -> Any:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError as error:
+        raise RefusedError(missing_extra("reading image files", error, "images")) from None
+    try:
+        with Image.open(path) as image:
+            image.draft("RGB", (size, size))
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return np.asarray(ImageOps.fit(upright.convert("RGBA").convert("RGB"), (size, size)))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise RefusedError(f"cannot read the image {path} ({one_line(error)}); replace it with a good one") from None
+
+
+def shape_of(data: str, size: int) -> tuple[int, int]:
+    """The number of channels, and of classes."""
+    source = _source(data, size)
+    return source.channels, source.classes
+
+
+class Images(Dataset[tuple[Tensor, int]]):
+    """Each image is moved by up to `shift` pixels, and with `flip` is mirrored half of the time."""
+
+    def __init__(
+        self, data: str, size: int, split: Literal["train", "val", "test"], shift: int = 0, flip: bool = False
+    ) -> None:
+        source = _source(data, size)
+        self._samples, self._load, self._shift, self._flip = source.splits[split], source.load, shift, flip
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        stored, label = self._samples[index]
+        pixels, shift = self._load(stored), self._shift
+        height, width, channels = pixels.shape
+        canvas = np.zeros((height + 2 * shift, width + 2 * shift, channels), np.float32)
+        top, left = random.randint(0, 2 * shift), random.randint(0, 2 * shift)
+        canvas[top : top + height, left : left + width] = (
+            pixels[:, ::-1] if self._flip and random.random() < 0.5 else pixels
+        )
+        return torch.from_numpy(canvas[shift : shift + height, shift : shift + width] / 255).permute(2, 0, 1), label

@@ -1,0 +1,104 @@
+"""What users of other systems bring along: their names for fields, dated runs, and their own config classes."""
+
+import re
+from pathlib import Path
+
+import attrs
+import pytest
+from helpers import assert_refused, command, report, train, write_job
+from jobs import StopAt, job
+
+from onward import Config, ConfigError, make_freezable, pretty_print_overrides
+from onward.config.foreign import EQUIVALENTS
+
+GUIDE = (Path(__file__).parents[1] / "docs/migrating.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("exp_manager.checkpoint_callback_params.every_n_train_steps", "checkpoint.save_iter"),
+        ("exp_manager.checkpoint_callback_params.save_top_k", "checkpoint.save_top_k"),
+        ("exp_manager.max_time_per_run", "trainer.max_time_per_run"),
+        ("trainer.ema.decay", "trainer.ema.beta"),
+        ("checkpoint.dcp_async_mode_enabled", "checkpoint.async_save"),
+        ("checkpoint.resume", "checkpoint.load_training_state"),
+        ("train.train_iter", "trainer.max_iter"),
+        ("train.checkpointer.period", "checkpoint.save_iter"),
+        ("train.dist.tensor_parallel_size", "model_parallel.tensor_parallel_size"),
+        ("graph.enabled", "trainer.compile"),
+    ],
+)
+def test_an_old_name_names_the_new_one_in_a_file_and_as_an_override(theirs, ours):
+    assert_refused(command("run", write_job(), f"{theirs}=1"), theirs, ours)
+    tree = 1
+    for key in reversed(theirs.split(".")):
+        tree = {key: tree}
+    with pytest.raises(ConfigError, match=ours):
+        Config(**tree)
+
+
+def test_every_old_name_is_in_the_guide_and_points_at_fields_that_exist():
+    for theirs, ours in EQUIVALENTS.items():
+        assert theirs.rpartition(".")[2] in GUIDE
+        for path in re.findall(r"\b(?:job|trainer|checkpoint|model_parallel|telemetry)(?:\.\w+)+", ours):
+            section = Config()
+            for key in path.split("."):
+                section = getattr(section, key)
+
+
+def test_the_guides_ported_script_trains():
+    before, after = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[:2]
+    Path("mine.py").write_text(
+        "import torch\nfrom jobs import Points, net as Net\n"
+        "train_set = val_set = [(x, 0) for x, _, _ in map(Points().__getitem__, range(23))]\n"
+    )
+    exec(f"import sys; sys.path.insert(0, '.')\n{before}", {})
+    Path("ported.py").write_text(after)
+    assert command("run", "ported.py").code == 0
+
+
+@pytest.mark.parametrize(("option", "pattern"), [("append_datetime", r"a\.b_{}"), ("prepend_datetime", r"{}_a\.b")])
+def test_a_dated_name_goes_on_with_the_newest_run_of_that_name(option, pattern):
+    def attempt(resume="auto", name="a.b"):
+        config = job(None, callbacks={"stop": StopAt(1, 2, 3)})
+        config.job = {"name": name, option: True, "resume": resume}
+        result = train(config)
+        return result.run_dir, result.iteration
+
+    first, second, new, newer, _, last = (
+        attempt(),
+        attempt(),
+        attempt("never"),
+        attempt("never"),
+        attempt(name="aXb"),
+        attempt(),
+    )
+    assert re.fullmatch(pattern.format(r"20\d\d-\d\d-\d\d_\d\d-\d\d-\d\d"), first[0].name)
+    assert (second, last, first[0] < new[0] < newer[0]) == ((first[0], 2), (newer[0], 2), True)
+    assert len(report(first[0])["attempts"]) == 2
+
+
+def test_a_class_of_ones_own_freezes_deeply_with_the_config():
+    @make_freezable
+    @attrs.define(slots=False)
+    class Mine:
+        sizes: list
+        inner: object = None
+
+    config = Config(vars={"mine": (mine := Mine([1], {"a": Mine([2])}))})
+    mine.sizes = [3]
+    config.freeze()
+    for change in (
+        lambda: setattr(mine, "sizes", []),
+        lambda: mine.sizes.append(1),
+        mine.inner["a"].sizes.clear,
+    ):
+        with pytest.raises(AttributeError, match="frozen"):
+            change()
+    with pytest.raises(ConfigError, match="slots=False"):
+        make_freezable(attrs.make_class("Slotted", ["a"], slots=True))
+
+
+def test_overrides_are_printed_whole():
+    assert pretty_print_overrides(["--", "a.b=x=1", "~c"]) == "* overrides:\n   * a.b: x=1\n   * ~c: None"
