@@ -117,7 +117,7 @@ class Trouble(Callback):
         if Trouble.now == "signal":
             signal.raise_signal(signal.SIGTERM)
         if Trouble.now == "clock":
-            ctx._stopper._started -= 3600 * 10**9
+            ctx._stopper._limit = ctx._stopper._limit._replace(deadline=0)
         if Trouble.now in ("ENOSPC", "EACCES"):
             Trouble.errno = getattr(errno, self.what)
 

@@ -212,7 +212,7 @@ def test_epochs_become_iterations_without_float_error():
     assert len(seen_by("a", lambda _: DataLoader(Indices(100), 1), max_iter=None, max_epochs=0.07)) == 7
     assert len(seen_by("b", lambda _: DataLoader(Indices(1000), 32), max_iter=None, max_epochs=1)) == 32
     assert len(seen_by("c", lambda _: DataLoader(Indices(1000), 32), max_iter=20, max_epochs=1)) == 20
-    assert len(seen_by("d", lambda _: DataLoader(Stream(), 3), stops=(7,), max_iter=None, max_epochs=2)) == 14
+    assert len(seen_by("d", lambda _: DataLoader(Stream(), 3), stops=(7,), max_iter=99, max_epochs=2)) == 14
 
 
 @given(length=st.sampled_from([1, 2, 7, 1000, 65536, 65537, 70001]), seed=st.integers(0, 2**40))

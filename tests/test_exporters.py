@@ -101,6 +101,25 @@ def test_wandb(broken_run):
     assert [(row["iteration"], row["loss"]) for row in rows if "loss" in row] == [(n, losses[n]) for n in EVERY_LOGGED]
 
 
+def test_images_and_texts_reach_wandb_and_mlflow(tmp_path):
+    import mlflow
+    import wandb
+
+    show = "class Show(Callback):\n    def on_run_finished(self, ctx): ctx.log(image=torch.ones(4, 4), text='<b>')\n"
+    file, uri = write_job(then=f"{show}config.trainer.callbacks.show = Show()"), f"sqlite:///{tmp_path}/mlflow.db"
+    client = mlflow.MlflowClient(uri)
+    experiment = client.create_experiment("onward", artifact_location=str(tmp_path / "artifacts"))
+    try:
+        result = command("run", file, f"telemetry.exporters={{wandb: {{}}, mlflow: {{tracking_uri: '{uri}'}}}}")
+    finally:
+        wandb.teardown()
+    assert (result.code, report("job")["dropped"]) == (0, {}), result.err
+    (media,) = Path("job/wandb").glob("offline-run-*/files/media")
+    assert (len(list(media.rglob("*.png"))), "&lt;b&gt;" in next(media.rglob("*.html")).read_text()) == (1, True)
+    artifacts = client.list_artifacts(client.search_runs([experiment])[0].info.run_id, "media")
+    assert [Path(each.path).suffix for each in artifacts] == [".png", ".txt"]
+
+
 def leveldb_records(data):
     """The framing of W&B's offline files: blocks of 32 KiB, and pieces with 7 bytes of header."""
     position, record = 7, b""

@@ -198,8 +198,8 @@ def test_a_step_that_breaks_its_contract_is_told_how(bad, message):
 
 
 def test_hooks_come_in_the_promised_order():
-    calls = []
-    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    calls, others = [], ("forward", "before_save", "loaded")  # test_hooks.py has these.
+    hooks = [name for name in vars(Callback) if name.startswith("on_") and not name.endswith(others)]
     methods = {name: lambda _, ctx, name=name: calls.append(f"{name[3:]} {ctx.iteration}") for name in hooks}
     config = plain_job(max_iter=2, skip_first_validation=True)
     config.trainer.callbacks = {"stop": StopAt(1), "all": type("All", (Callback,), methods)()}

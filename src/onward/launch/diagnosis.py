@@ -91,7 +91,8 @@ def _of_agreement(unbroken: Trace, interrupted: Trace) -> Verdict:
         return Verdict(False, [f"FAILED: all {length} updates were skipped, so nothing is proved.", remedy])
     lines = [
         f"passed: the job resumes exactly, over {length} iterations with a SIGTERM in iteration {acts['signal']} and "
-        f"a kill -9 in {acts['kill']}. Losses, gradients, weights and optimizer state match an unbroken run's bit for bit."
+        f"a kill -9 in {acts['kill']}.",
+        "Losses, gradients, weights and optimizer state match an unbroken run's bit for bit.",
     ]
     if unbroken.skipped:
         lines.append(f"{unbroken.skipped} of its updates were skipped.")
@@ -116,7 +117,7 @@ def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdic
             [
                 "FAILED: the first launch differs from the later ones.",
                 f"They first differ {chance}; the later two agree, though one was interrupted.",
-                "Look for a cache that the first launch fills while it draws random numbers, or for the order of a set.",
+                "Look for a cache that the first launch fills with random draws, or for the order of a set.",
             ],
         )
     if chance is not None and (chance[:2] <= key[:2] or resumed_at == origin):

@@ -77,7 +77,7 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
     elif isinstance(error, SystemExit):  # Its own code would say that the run is finished, or stopped and saved.
         code, text = (
             1,
-            f"onward: the job called sys.exit({printable(repr(error.code))}); to stop and save, call ctx.request_stop()",
+            f"onward: the job called sys.exit({printable(repr(error.code))}); to stop, call ctx.request_stop()",
         )
     elif isinstance(error, OnwardError):
         code, text = 2 if isinstance(error, RefusedError) else 1, f"onward: {printable(error)}"
