@@ -104,7 +104,9 @@ def test_the_directory_and_its_records(monkeypatch):
     assert "Restored all states" in Path("run/nemo_log_globalrank-0_localrank-0.txt").read_text()
     assert (Path("run/cmd-args.log").exists(), bool(list(Path("run").glob("events.out.*")))) == (True, True)
     assert {"train_step_timing in s", "train_backward_timing in s"} <= set(trainer.callback_metrics)
-    assert re.fullmatch(r"default--val_loss=\d\.\d{4}-epoch=0(-v1)?-last\.ckpt", last().name)
+    assert re.fullmatch(
+        r"default--val_loss=\d\.\d{4}-epoch=0\.ckpt", Path(trainer.checkpoint_callback.best_model_path).name
+    )
     assert Path("run/checkpoints/default.safetensors").exists()
 
 
@@ -205,3 +207,40 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setattr("lightning.pytorch.loggers.wandb._WANDB_AVAILABLE", False)
     with pytest.raises(ConfigError, match=r"onward\[wandb\]"):
         ours.exp_manager(jobs.make_trainer(), {"create_wandb_logger": True})
+
+
+def test_calls_round_a_resumed_fit_see_the_right_weights_and_a_finished_run_stays_as_it_was():
+    params, loader = {"save_best_model": True, "mode": "max"}, jobs.Model().val_dataloader()
+    fit(7, params=params)
+    trainer, model = jobs.make_trainer(max_steps=12), jobs.Model()
+    ours.exp_manager(trainer, {**jobs.RESUMING, "checkpoint_callback_params": params})
+    scores = trainer.validate(model, loader, ckpt_path="best", verbose=False)[0]["val_loss"]
+    trainer.fit(model)
+    assert attempts()[-1] == (7, 12, "finished")
+    assert trainer.validate(model, loader, verbose=False)[0]["val_loss"] == scores
+    assert sorted(saved().values()) == [5, 10, 12]
+    again = fit(12, params=params)
+    torch.testing.assert_close(again.lightning_module.state_dict(), model.state_dict())
+
+
+def test_periodic_saves_need_no_score_and_a_new_start_sets_the_old_ones_aside():
+    with pytest.raises(ZeroDivisionError):
+        fit(9, jobs.Model({4: lambda: 1 / 0}), params={"every_n_train_steps": 3})
+    assert (list(saved().values()), "val_loss=nan" in last().name) == ([3], True)
+    fit(9, trainer={"fast_dev_run": True}, resume_if_exists=False)
+    fit(9, params={"every_n_train_steps": 3})
+    assert sorted(saved().values()) == [5, 9]
+    with pytest.raises(ZeroDivisionError):
+        fit(9, jobs.Model({1: lambda: 1 / 0}), resume_if_exists=False)
+    fit(2)
+    assert (attempts()[-1], len(list(Path("run/checkpoints/superseded_0").iterdir()))) == ((0, 2, "finished"), 2)
+
+
+def test_early_stopping_outlasts_a_stop_and_a_relaunch():
+    stopping = {
+        "create_early_stopping_callback": True,
+        "early_stopping_callback_params": {"patience": 1, "min_delta": 99},
+    }
+    by_epoch = {"val_check_interval": 1.0}
+    assert fit(999, trainer=by_epoch, max_time_per_run="1ms", **stopping).global_step == 1
+    assert [fit(999, trainer=by_epoch, **stopping).global_step for _ in range(2)] == [40, 40]

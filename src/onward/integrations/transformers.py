@@ -9,6 +9,7 @@ from onward import telemetry
 from onward.errors import missing_extra
 from onward.telemetry.names import Name
 from onward.telemetry.phases import find_open
+from onward.telemetry.session import active
 
 try:
     from transformers import TrainerCallback
@@ -87,4 +88,5 @@ class TelemetryCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._since = None
         telemetry.on_train_end()
-        telemetry.on_app_end()
+        if active.session.on and not active.session.of_trainer:
+            active.session.close("finished" if state.global_step >= state.max_steps else "requested")

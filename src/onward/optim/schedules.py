@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,12 +13,19 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _Method = Literal["linear", "constant"]
 
 
 def _require(holds: bool, complaint: str) -> None:
     if not holds:
         raise ConfigError(f"the schedule's {complaint}; correct it under scheduler")
+
+
+def _advise(holds: bool, complaint: str) -> None:
+    if not holds:
+        logger.warning("the schedule's %s", complaint)
 
 
 def _share(ratio: float, max_iter: int) -> Fraction:
@@ -47,6 +55,7 @@ class WarmupSchedule(LRScheduler):
             _require(0 <= warmup_ratio < 1, f"warmup_ratio must be at least 0 and less than 1, not {warmup_ratio}")
             _require(not warmup_iter, "warmup_iter and warmup_ratio say the same, so one must go")
             warmup_iter = math.ceil(_share(warmup_ratio, max_iter))
+        _advise(warmup_iter < max_iter, f"warm-up of {warmup_iter} iterations outlasts the run; use warmup_ratio")
         self.max_iter, self.warmup_iter, self.warmup_factor, self.warmup_method = max_iter, warmup_iter, factor, method
         super().__init__(optimizer)
 
@@ -204,6 +213,8 @@ class WarmupPolynomialLR(WarmupSchedule):
         warmup_method: _Method = "linear",
     ) -> None:
         _require(end_learning_rate >= 0 and power >= 0, "end_learning_rate and power must be at least 0")
+        falls = all(each.get("initial_lr", each["lr"]) >= end_learning_rate for each in optimizer.param_groups)
+        _advise(falls, f"end_learning_rate of {end_learning_rate} is above the base rate, which so rises; lower it")
         self.end_learning_rate, self.power, self.cycle = end_learning_rate, power, cycle
         super().__init__(optimizer, max_iter, warmup_iter, warmup_ratio, warmup_factor, warmup_method)
 
@@ -235,6 +246,7 @@ class WarmupStableDecayLR(WarmupSchedule):
         _require(decay_method in ("linear", "cosine", "sqrt"), "decay_method must be linear, cosine or sqrt")
         self.decay_iter = math.ceil(_share(decay_ratio or 0.1, max_iter)) if decay_iter is None else decay_iter
         _require(self.decay_iter >= 1 and alpha >= 0, "decay_iter must be at least 1, and alpha at least 0")
+        _advise(self.decay_iter <= max_iter, "decay is longer than the run, so it starts low; use decay_ratio")
         self.decay_method, self.alpha = decay_method, alpha
         super().__init__(optimizer, max_iter, warmup_iter, warmup_ratio, warmup_factor, warmup_method)
 

@@ -168,6 +168,12 @@ def profiling(job: Job) -> Iterator[Profiler]:
     nvtx, profiler, on_gpu = job.ctx.config.trainer.nvtx, Profiler(job), job.ctx.device.type == "cuda"
     with contextlib.ExitStack() as stack:
         stack.callback(profiler.close)
+        config = job.ctx.config.trainer.profiling
+        if config.enable_profiling and config.profile_freq > job.ctx.max_iter:
+            logger.warning(
+                "the run ends before iteration %d, the first to trace; lower trainer.profiling.profile_freq",
+                config.profile_freq,
+            )
         if nvtx.enabled and _has_nvtx():
             stack.enter_context(
                 active.session.marking(functools.partial(_nvtx_range, synchronizes=nvtx.cuda_synchronize and on_gpu))

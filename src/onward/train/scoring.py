@@ -43,13 +43,16 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
         job = Job(trainer, scratch, make_layout(config, world, device), stopper, Pulse(), {}, trains=False)
         stack.callback(job.close)
         if not any(job.evaluation_feeds.values()):
-            raise ConfigError("there is nothing to evaluate on; give a dataloader_val or a dataloader_test")
+            raise ConfigError(
+                "there is nothing to evaluate on; give a dataloader_test, or a dataloader_val with run_validation on"
+            )
         with world.together():
             state = read_source(source, device, job.checkpointer, job.reader(), connect)
         parts = frozenset({"model", "ema", "trainer", "callbacks"} if "progress" in state else {"model"})
         restore(
             job, state, {}, Choice(parts, (), False, source, "choose another checkpoint"), base_weights(job, connect)
         )
+        logger.info("evaluating %s", source)
         log.open(None)
         for kind, feeds in job.evaluation_feeds.items():
             if feeds:

@@ -9,7 +9,7 @@ import torch
 from onward import telemetry
 from onward.data.feed import Feed
 from onward.data.loaders import empty
-from onward.errors import OnwardError
+from onward.errors import ConfigError, OnwardError
 from onward.parallel.layout import Outcome
 from onward.train.job import Job
 from onward.train.parts import SINGLE, path_of
@@ -62,7 +62,10 @@ def _scores(job: Job, kind: str) -> Scores | None:
             job.ctx.loader = None
         if outcomes is None:
             return None
-        values = job.layout.weighted_means(outcomes) | job.metrics.compute()
+        means, measured = job.layout.weighted_means(outcomes), job.metrics.compute()
+        if shared := sorted(means.keys() & measured.keys()):
+            raise ConfigError(f"metrics.{shared[0]} has the name of a value that the step returns; rename one of them")
+        values = means | measured
         scores |= {
             f"{prefix}_{key.removeprefix(f'{kind}_').removeprefix('val_')}": float(each) for key, each in values.items()
         }

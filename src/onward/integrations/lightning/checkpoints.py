@@ -9,7 +9,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from safetensors.torch import save_file
 from torch import Tensor
@@ -22,32 +23,44 @@ from onward.integrations.lightning.shelf import LAST, Shelf, marker_of
 from onward.telemetry.session import active
 
 
+def is_stopping(trainer: pl.Trainer) -> bool:
+    """Whether a time limit or a signal is ending this fit."""
+    return any(getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", []))
+
+
 class SafeCheckpoint(ModelCheckpoint):
     """No file is ever overwritten, and none is removed before its successor is durable."""
 
     def __init__(self, params: CallbackParams, folder: Path, name: str, resumes: bool) -> None:
-        periodic = params.every_n_train_steps or params.train_time_interval
-        monitor = f"{{{params.monitor}:.4f}}-" if params.monitor else ""
-        super().__init__(
-            dirpath=folder,
-            filename=params.filename or f"{name}--{monitor}{{epoch}}",
-            monitor=params.monitor,
-            mode=params.mode,
-            save_top_k=params.save_top_k,
-            save_last=params.save_last,
-            save_weights_only=params.save_weights_only,
-            every_n_epochs=None if periodic else params.every_n_epochs,
-            every_n_train_steps=params.every_n_train_steps,
-            train_time_interval=duration_of(params.train_time_interval, "train_time_interval"),
-        )
+        self._periodic = bool(params.every_n_train_steps or params.train_time_interval)
+        score = f"{params.monitor.replace('/', '_')}={{{params.monitor}:.4f}}-" if params.monitor else ""
+        try:
+            super().__init__(
+                dirpath=folder,
+                filename=params.filename or f"{name}--{score}epoch={{epoch}}",
+                auto_insert_metric_name=bool(params.filename),
+                monitor=params.monitor,
+                mode=params.mode,
+                save_top_k=params.save_top_k,
+                save_last=params.save_last,
+                save_weights_only=params.save_weights_only,
+                every_n_epochs=None if self._periodic else params.every_n_epochs,
+                every_n_train_steps=params.every_n_train_steps,
+                train_time_interval=duration_of(params.train_time_interval, "train_time_interval"),
+            )
+        except MisconfigurationException as error:
+            raise ConfigError(f"checkpoint_callback_params: {error}; correct them") from None
         self.save_sec = 0.0
         self._params, self._name, self._resumes = params, name, resumes
         self._last_step: int | None = None
         self._lasts: list[str] = []
         self._surplus: list[str] = []
-        self._training = False
+        self._ranked_step: int | None = None
+        self._validated: tuple[int, Any] = -1, None  # The step of the latest validation, and its score.
+        self._training = self._has_ended = False
         self._writer: ThreadPoolExecutor | None = None
         self._writes: list[Future[None]] = []
+        self._recall(self._shelf.entries())  # Lightning looks `ckpt_path="best"` up before any hook.
 
     @property
     def _shelf(self) -> Shelf:
@@ -60,68 +73,87 @@ class SafeCheckpoint(ModelCheckpoint):
             raise ConfigError("async_save needs the whole model on rank 0; use the strategy ddp, or turn it off")
         if stage == "fit" and trainer.is_global_zero:
             self._shelf.purge()
-            self._shelf.forget() if not self._resumes else None
-        self._resumes |= stage == "fit"
+        self._has_ended = False
+        self._recall(trainer.strategy.broadcast(self._shelf.entries()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The folder's index knows of later saves too, and survives a move."""
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        self._training = True
-        entries = trainer.strategy.broadcast(self._shelf.entries() if trainer.is_global_zero else {})
+    def _recall(self, entries: dict[str, dict[str, Any]]) -> None:
         paths = {str(self._shelf.folder / name): entry for name, entry in entries.items()}
-        scored = {
-            path: each["score"]
-            for path, each in paths.items()
-            if each.get("monitor", "") == self.monitor and not path.endswith(LAST)
-        }
+        scored = {path: each["score"] for path, each in paths.items() if each.get("monitor", "") == self.monitor}
         ranking = (
             sorted(scored, key=scored.__getitem__, reverse=self.mode == "max") if self.monitor else list(scored)[::-1]
         )
         kept = ranking if self.save_top_k == -1 else ranking[: self.save_top_k]
-        self.best_model_path = kept[0] if kept else ""
-        if kept and self.monitor:
-            self.best_k_models = {path: torch.tensor(scored[path], device=pl_module.device) for path in kept}
-            self.best_model_score, self.kth_value = self.best_k_models[kept[0]], self.best_k_models[kept[-1]]
-            self.kth_best_model_path = kept[-1]
+        self.best_model_path, self.kth_best_model_path = (kept[0], kept[-1]) if kept else ("", "")
+        self.best_k_models = {path: torch.tensor(scored[path]) for path in kept if self.monitor}
+        self.best_model_score = self.best_k_models.get(self.best_model_path)
+        self.kth_value = self.best_k_models.get(self.kth_best_model_path, self.kth_value)
         self._lasts = [path for path in paths if path.endswith(LAST)]
-        self._surplus = ranking[len(kept) :]  # It may be what the run has resumed from.
+        self._surplus = ranking[len(kept) :]  # One may be what the run resumes from, so they go after the next save.
         self.last_model_path = self._lasts[-1] if self._lasts else ""
-        self._last_step = (
-            trainer.global_step if trainer.ckpt_path in (self.last_model_path, Path(self.last_model_path)) else None
-        )
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._training, self._saved_at = not getattr(trainer, "fast_dev_run", False), time.monotonic()
+        if self._training and not self._resumes:
+            if trainer.is_global_zero:
+                self._shelf.supersede(but=trainer.ckpt_path)
+            self._recall(trainer.strategy.broadcast(self._shelf.entries()))
+            self._resumes = True
+        self._step = self._ranked_step = trainer.global_step
+        self._last_step = trainer.global_step if str(trainer.ckpt_path) == self.last_model_path else None
 
     def on_train_batch_end(self, trainer: pl.Trainer, *arguments: Any, **more: Any) -> None:
-        super().on_train_batch_end(trainer, *arguments, **more)
-        if any(getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", [])):
+        """Lightning's own would save nothing, not even the last, until the monitor has a score."""
+        before, self._step, every = self._step, trainer.global_step, self._every_n_train_steps
+        if not self._training or self._step == before:
+            return
+        due = bool(every) and self._step // every > before // every
+        if self._train_time_interval is not None:
+            due = trainer.strategy.broadcast(
+                time.monotonic() - self._saved_at >= self._train_time_interval.total_seconds()
+            )
+        if due:
+            self._keep(trainer)
+        if is_stopping(trainer):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer), always=True)
-            self._last_global_step_saved = trainer.global_step  # Later hooks would save a cut-off epoch as complete.
+            self._training = False  # Later hooks would save a cut-off epoch as complete.
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not self._training:
-            return
-        super().on_validation_end(trainer, pl_module)
-        if self._every_n_epochs and not self._should_save_on_train_epoch_end(trainer):
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+        if self._training:
+            self._validated = trainer.global_step, trainer.callback_metrics.get(self.monitor or "")
+            by_epochs = self._is_due_in_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer)
+            if by_epochs or (self._periodic and self.monitor) or trainer.should_stop:
+                self._keep(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
-        ends = (
-            trainer.should_stop
-            or trainer.global_step >= trainer.max_steps > 0
-            or trainer.current_epoch + 1 == trainer.max_epochs
-        )
-        if ends or (self._every_n_epochs and (trainer.current_epoch + 1) % self._every_n_epochs == 0):
+        ends = trainer.global_step >= trainer.max_steps > 0 or trainer.current_epoch + 1 == trainer.max_epochs
+        if self._training and self._is_due_in_epoch(trainer):
+            self._keep(trainer)
+        elif self._training and (ends or trainer.should_stop):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
 
+    def _is_due_in_epoch(self, trainer: pl.Trainer) -> bool:
+        return bool(self._every_n_epochs) and (trainer.current_epoch + 1) % self._every_n_epochs == 0
+
+    def _keep(self, trainer: pl.Trainer) -> None:
+        """The weights are ranked only by a score that is theirs, and not by one left from an earlier validation."""
+        values, (step, validated) = self._monitor_candidates(trainer), self._validated
+        score = values.get(self.monitor or "")
+        stale = score is None or (validated is not None and bool(torch.isclose(score, validated, 0, 0, equal_nan=True)))
+        earned = self.monitor is None or step == trainer.global_step or not stale
+        if self._ranked_step != trainer.global_step and trainer.strategy.broadcast(earned):
+            self._ranked_step = trainer.global_step
+            self._save_topk_checkpoint(trainer, values)
+        self._save_last_checkpoint(trainer, values)
+        self._saved_at = time.monotonic()
+
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._training = False
+        self._training, self._has_ended = False, True
         self._wait()
         trainer.strategy.barrier()
-        if getattr(trainer, "fast_dev_run", False) or any(
-            getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", [])
-        ):
+        if getattr(trainer, "fast_dev_run", False) or is_stopping(trainer):
             return
         if self._params.save_best_model and self.best_model_path:
             trainer.strategy.load_model_state_dict(
@@ -129,6 +161,14 @@ class SafeCheckpoint(ModelCheckpoint):
             )
         if self._params.save_nemo_on_train_end:
             self._export(trainer, pl_module)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Lightning skips the end of a run that was finished already, which must leave the same model."""
+        if not self._has_ended and trainer.global_step:
+            for callback in getattr(trainer, "callbacks", []):
+                if isinstance(callback, WeightAveraging):
+                    callback.on_train_end(trainer, pl_module)
+            self.on_train_end(trainer, pl_module)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if self._writer is not None:
@@ -148,7 +188,9 @@ class SafeCheckpoint(ModelCheckpoint):
                 save_file(tensors, folder / f"{self._name}.safetensors", metadata={"format": "pt"})
 
     def _free_path(self, trainer: pl.Trainer, candidates: dict[str, Tensor], ending: str) -> str:
-        stem = self.format_checkpoint_name(candidates).removesuffix(".ckpt")
+        stem = self.format_checkpoint_name({self.monitor or "": torch.tensor(torch.nan), **candidates}).removesuffix(
+            ".ckpt"
+        )
         paths = (Path(f"{stem}{f'-v{n}' * (n > 0)}{ending}") for n in itertools.count())
         return trainer.strategy.broadcast(
             str(next(each for each in paths if not marker_of(each).exists() and not each.exists()))
@@ -162,11 +204,7 @@ class SafeCheckpoint(ModelCheckpoint):
     def _save_last_checkpoint(
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor], always: bool = False
     ) -> None:
-        if (
-            (self.save_last or always)
-            and self._last_step != trainer.global_step
-            and not getattr(trainer, "fast_dev_run", False)
-        ):
+        if (self.save_last or always) and self._last_step != trainer.global_step:
             self._last_step, self.last_model_path = (
                 trainer.global_step,
                 self._free_path(trainer, monitor_candidates, LAST),

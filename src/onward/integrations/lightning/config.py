@@ -93,7 +93,7 @@ def read_config(given: Any) -> ExpManagerConfig:
 def _plain(given: Any, defaults: Any, path: str) -> dict[str, Any]:
     given = vars(given) if is_dataclass(given) else from_omegaconf(given)
     if not isinstance(given, Mapping):
-        raise ConfigError(f"{path} is a {type(given).__name__}; give a {type(defaults).__name__} or a dict")
+        raise ConfigError(f"{path} is a {type(given).__name__}; give a dict or the class {type(defaults).__name__}")
     known, values = [each.name for each in fields(defaults)], dict[str, Any]()
     for key, value in given.items():
         if key not in known:

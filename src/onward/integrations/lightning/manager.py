@@ -13,6 +13,7 @@ from onward.errors import ConfigError, RefusedError, missing_extra
 from onward.integrations.lightning.checkpoints import SafeCheckpoint
 from onward.integrations.lightning.config import ExpManagerConfig, read_config
 from onward.integrations.lightning.records import Records, StepTiming, start_records
+from onward.integrations.lightning.resuming import OnResume, ResumingFit
 from onward.integrations.lightning.shelf import Shelf
 from onward.integrations.lightning.stopping import ExitIfPreempted, Preemption, StatelessTimer
 from onward.integrations.lightning.telemetry import TelemetryCallback
@@ -46,8 +47,7 @@ def exp_manager(trainer: pl.Trainer, cfg: Any = None) -> Path:
         callbacks, key=lambda each: isinstance(each, Checkpoint) + isinstance(each, ExitIfPreempted)
     )
     trainer.loggers, vars(trainer)["_default_root_dir"] = [*made_loggers, *trainer.loggers], str(folder)
-    if start:
-        trainer.ckpt_path = str(start)
+    vars(trainer)["fit"] = ResumingFit(trainer, Shelf(saves), config, start)
     return folder
 
 
@@ -66,6 +66,9 @@ def _check_trainer(trainer: Any, config: ExpManagerConfig) -> None:
             "the trainer has a checkpoint callback of its own; make it with enable_checkpointing=False, "
             "or set create_checkpoint_callback=False"
         )
+    for place in (config.explicit_log_dir, config.exp_dir, config.checkpoint_callback_params.dirpath):
+        if "://" in (place or ""):
+            raise ConfigError(f"exp_manager cannot write to {place}; give a path on a file system")
     if config.max_time_per_run is not None and any(isinstance(each, Timer) for each in callbacks):
         raise ConfigError(
             "max_time_per_run and the trainer's own timer would both stop it; drop the trainer's max_time"
@@ -97,8 +100,7 @@ def _callbacks(config: ExpManagerConfig, folder: Path, saves: Path, resumes: boo
         callbacks.append(EMAWeightAveraging(decay=config.ema.decay, update_every_n_steps=config.ema.every_n_steps))
     if config.create_early_stopping_callback:
         callbacks.append(EarlyStopping(**vars(config.early_stopping_callback_params)))
-    if not config.disable_validation_on_resume:
-        callbacks.append(_ValidateOnResume())
+    callbacks.append(OnResume(validates=not config.disable_validation_on_resume))
     if config.create_preemption_callback:
         callbacks += [preemption := Preemption(), ExitIfPreempted(preemption)]
     if config.max_time_per_run is not None:
@@ -125,17 +127,3 @@ def _loggers(config: ExpManagerConfig, folder: Path) -> list[Any]:
         except ImportError as error:
             raise ConfigError(missing_extra(f"create_{extra}_logger", error, extra)) from None
     return made
-
-
-class _ValidateOnResume(pl.Callback):
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._owed = trainer.ckpt_path is not None
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._owed and trainer.enable_validation:
-            loop = trainer.fit_loop.epoch_loop.val_loop
-            progress = loop.batch_progress.state_dict()
-            trainer.validating, loop.restarting = True, False
-            loop.run()
-            trainer.training = True
-            loop.batch_progress.load_state_dict(progress)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 import shlex
 import sys
 import time
@@ -16,17 +17,14 @@ from onward.integrations.lightning.telemetry import TelemetryCallback
 from onward.runs.attempts import git_output
 
 _ERROR_LOG = "nemo_error_log.txt"
+_STAYS = re.compile(r"(events\.out\.tfevents|onward\.|slurm-).*|.*\.(py|sh|sbatch|ipynb)")
 _LOGGERS = ("lightning.pytorch", "onward")
 
 
 def start_records(folder: Path) -> None:
     """For rank 0. An earlier launch's files move to the next `run_N`."""
     folder.mkdir(parents=True, exist_ok=True)
-    if old := [
-        each
-        for each in folder.iterdir()
-        if each.is_file() and not each.name.startswith(("events.out.tfevents", "onward."))
-    ]:
+    if old := [each for each in folder.iterdir() if each.is_file() and not _STAYS.fullmatch(each.name)]:
         aside = next(each for n in itertools.count() if not (each := folder / f"run_{n}").exists())
         aside.mkdir()
         for path in old:

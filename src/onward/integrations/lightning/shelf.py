@@ -1,5 +1,6 @@
 """A folder of Lightning's checkpoints: which are whole, in what order they came, and what they scored."""
 
+import itertools
 import logging
 import shutil
 import zipfile
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 LAST = "-last.ckpt"
 _MARK = "-unfinished"
+_ASIDE = "superseded_"
 
 
 class NotFoundError(RefusedError):
@@ -40,6 +42,9 @@ class Shelf:
     def _is_whole(self, path: Path) -> bool:
         return path.exists() and not marker_of(path).exists()
 
+    def _counts(self, path: Path) -> bool:
+        return not path.name.endswith("-EMA.ckpt") and not str(path.relative_to(self.folder)).startswith(_ASIDE)
+
     def begin(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         marker_of(path).touch()
@@ -60,13 +65,17 @@ class Shelf:
         for marker in self.folder.rglob(f"*{_MARK}"):
             self.remove(marker.with_name(marker.name.removesuffix(_MARK) + ".ckpt"))
 
-    def forget(self) -> None:
-        """For a run that begins anew. Its predecessor's files stay, and are neither ranked nor pruned."""
-        self._index.unlink(missing_ok=True)
+    def supersede(self, but: Any) -> None:
+        """For a run that begins anew, perhaps from one of these. Its predecessor's others are moved aside."""
+        aside = next(each for n in itertools.count() if not (each := self.folder / f"{_ASIDE}{n}").exists())
+        for name in self.entries():
+            if not but or (self.folder / name) != Path(but).resolve():
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / name).rename(aside / name)
 
     def to_resume(self, config: ExpManagerConfig) -> Path | None:
         found, entries = (
-            [each for each in self.folder.rglob("*.ckpt") if not each.name.endswith("-EMA.ckpt")],
+            [each for each in self.folder.rglob("*.ckpt") if self._counts(each)],
             self.entries(),
         )
         if not found and config.resume_ignore_no_checkpoint:

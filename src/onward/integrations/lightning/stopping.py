@@ -1,5 +1,6 @@
 """Ending a `fit` between two steps, with a checkpoint: at a time limit, or on SIGTERM."""
 
+import logging
 import signal
 import sys
 import threading
@@ -8,11 +9,13 @@ from datetime import timedelta
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, Timer
 
-from onward.integrations.lightning.checkpoints import SafeCheckpoint
+from onward.integrations.lightning.checkpoints import SafeCheckpoint, is_stopping
 from onward.integrations.lightning.config import duration_of
 from onward.runs.attempts import EndReason
+
+logger = logging.getLogger(__name__)
 
 _EXIT_STOPPED = 75
 
@@ -20,7 +23,7 @@ _EXIT_STOPPED = 75
 class _Stopper(pl.Callback):
     end_reason: EndReason | None = None  # Once it has stopped this fit.
     _reason: EndReason
-    _limits: tuple[Any, ...] | None = None
+    _before: tuple[tuple[Any, str, Any], ...] = ()
 
     def _wishes_to_stop(self, trainer: pl.Trainer) -> bool:
         raise NotImplementedError
@@ -33,31 +36,40 @@ class _Stopper(pl.Callback):
         at_end = trainer.global_step >= trainer.max_steps > 0 or (
             trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         )
-        if (
-            not stepped
-            or at_end
-            or any(getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", []))
-        ):
+        if not stepped or at_end or is_stopping(trainer):
             return
         if trainer.strategy.reduce_boolean_decision(self._wishes_to_stop(trainer), all=False):
             self._stop(trainer)
 
     def _stop(self, trainer: pl.Trainer) -> None:
-        """Lightning would validate first, for which there may be no time, and go on until its minimums."""
-        loop = trainer.fit_loop
-        self._limits = trainer.limit_val_batches, loop.min_epochs, loop.epoch_loop.min_steps
-        trainer.limit_val_batches, loop.min_epochs, loop.epoch_loop.min_steps = 0, None, None
+        """Lightning would go on until its minimums, and validate, for which there may be no time.
+
+        What goes by the scores of that validation is suspended too.
+        """
+        loop, callbacks = trainer.fit_loop, getattr(trainer, "callbacks", [])
+        changes: list[tuple[Any, str, Any]] = [
+            (trainer, "limit_val_batches", 0),
+            (loop, "min_epochs", None),
+            (loop.epoch_loop, "min_steps", None),
+        ]
+        changes += [(each, "_check_on_train_epoch_end", False) for each in callbacks if isinstance(each, EarlyStopping)]
+        changes += [(each, "strict", False) for each in trainer.lr_scheduler_configs]
+        self._before = tuple((holder, name, getattr(holder, name)) for holder, name, _ in changes)
+        for change in changes:
+            setattr(*change)
         self.end_reason, trainer.should_stop = self._reason, True
         saver = trainer.checkpoint_callback
-        if isinstance(saver, ModelCheckpoint) and not isinstance(saver, SafeCheckpoint):
+        if saver is None:
+            logger.warning("stopping without a save, as the trainer has no checkpoint callback; give it one")
+        elif isinstance(saver, ModelCheckpoint) and not isinstance(saver, SafeCheckpoint):
             wanted, saver.save_last = saver.save_last, True
             saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
             saver.save_last = wanted
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._limits is not None:
-            trainer.limit_val_batches, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = self._limits
-            self._limits = None
+        before, self._before = self._before, ()
+        for change in before:
+            setattr(*change)
 
 
 class StatelessTimer(_Stopper, Timer):

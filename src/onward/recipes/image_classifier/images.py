@@ -1,6 +1,7 @@
 """Labelled images from a folder, split for training, validation and test, and augmented."""
 
 import functools
+import logging
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,10 @@ from torch.utils.data import Dataset
 from onward.errors import RefusedError, missing_extra, one_line
 from onward.recipes.image_classifier.idx import find_idx, read_idx
 
+logger = logging.getLogger(__name__)
+
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 _HELD_OUT = 12  # Of so many samples, one validates, and one tests, unless the data has its own for that.
 
 _Samples = list[tuple[Any, int]]  # Each is what `load` takes, and a label.
@@ -62,16 +66,21 @@ def _from_idx(folder: Path) -> _Source:
 
 
 def _from_folders(folder: Path, size: int) -> _Source:
-    parts = {name: folder / name for name in ("train", "val", "test") if (folder / name).is_dir()}
+    parts = {
+        name: each
+        for each in sorted(folder.glob("*/"))
+        for name, names in _SPLITS.items()
+        if each.name.lower() in names
+    }
     files = {name: _by_class(part) for name, part in (parts if "train" in parts else {"train": folder}).items()}
     classes = list(files["train"])
     if len(classes) < 2:
         raise RefusedError(f"{folder} has neither IDX files nor two folders of images; give each class a folder")
     for name, found in files.items():
+        if not found:
+            raise RefusedError(f"{parts[name]} has no folder of images for a class; add them, or move it away")
         if strangers := sorted(found.keys() - set(classes)):
-            raise RefusedError(
-                f"{folder / name / strangers[0]} is a class that train/ lacks; add it there, or remove it"
-            )
+            raise RefusedError(f"{parts[name] / strangers[0]} is a class that train/ lacks; add it there, or remove it")
     splits = {
         name: [(path, classes.index(each)) for each, paths in found.items() for path in paths]
         for name, found in files.items()
@@ -105,6 +114,8 @@ def _decode(path: Path, size: int) -> Any:
 def shape_of(data: str, size: int) -> tuple[int, int]:
     """The number of channels, and of classes."""
     source = _source(data, size)
+    sizes = ", ".join(f"{len(samples):,} for {name}" for name, samples in source.splits.items())
+    logger.info("%s has %d classes of images: %s", data, source.classes, sizes)
     return source.channels, source.classes
 
 
