@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import assert_same_run, command, report, train
+from helpers import assert_same_run, command, finish, report, start_python, train
 from jobs import job
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -69,3 +69,29 @@ def test_a_profiler_of_the_users_own_is_left_alone(monkeypatch):
 
     train(job(max_iter=4, callbacks={"profile": (callback := Profiles())}))
     assert sum(event.name == "aten::addmm" for event in callback.profile.events()) == 2
+
+
+OUTLASTING = """
+import sys, time, torch, torch.distributed as dist
+from onward.train.flops import FlopCounter
+from onward.train.pulse import Pulse
+
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+for _ in range(20):
+    counter = FlopCounter(Pulse())
+    counter.start(1), counter.start(1)
+    torch.ones(2, 2) @ torch.ones(2, 2)
+    time.sleep(0.02 * dist.get_rank())
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    assert counter.stop() == 16
+    work.wait()
+dist.destroy_process_group()
+"""
+
+
+def test_a_collective_may_outlast_the_count(tmp_path):
+    strict = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_PERTURB_": "165"}  # Then a write to freed memory is fatal.
+    ranks = [
+        start_python("-c", OUTLASTING, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", **strict) for rank in range(2)
+    ]
+    assert [finish(each).code for each in ranks] == [0, 0]

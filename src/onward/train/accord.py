@@ -35,5 +35,6 @@ class Accord:
         if saver.grant(wanted, overdue, writing):  # That takes time.
             stop = list(agree(*job.stopper.wishes(iterations=1)))
         plain = self._world.size > 1 and job.layout.shape.stages == 1 and not job.hooks.watch_iterations
-        self._asks_early = plain and not slow
+        # A collective that outlasts a profile can crash the process.
+        self._asks_early = plain and not slow and not job.ctx.config.trainer.profiling.enable_profiling
         return not job.finished and not job.stopper.grant(*stop)

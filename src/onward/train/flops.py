@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from onward.train.pulse import Pulse
+
 logger = logging.getLogger(__name__)
 
 _MOST_TRIES = 3
@@ -20,8 +22,9 @@ _FIRST_MATRIX = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1, "
 
 
 class FlopCounter:
-    def __init__(self) -> None:
-        self._profile: Any = None
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
+        self._compilations: int | None = None  # When the profiler started, while it runs.
         self._samples = self._tries = 0
         self._wanted, self._warm = True, False
 
@@ -29,34 +32,41 @@ class FlopCounter:
         """Before the forward pass of a micro-batch."""
         warm, self._warm = self._warm, True  # The first pass is the one that compiles.
         if self._wanted and warm and samples and not _user_profiles():
-            self._samples, self._profile = samples, profiler.profile(record_shapes=True)
             quiet = "KINETO_LOG_LEVEL" not in os.environ  # Or it prints a line at each start and stop.
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")
             try:
-                self._profile.__enter__()
+                _watch_operators()
+                self._samples, self._compilations = samples, self._pulse.compilations
             except Exception:
                 logger.debug("cannot count FLOPs", exc_info=True)
-                self._profile, self._wanted = None, False
+                self._wanted = False
             finally:
                 if quiet:
                     del os.environ["KINETO_LOG_LEVEL"]
 
     def stop(self) -> float | None:
         """After its backward pass. Returns the FLOPs of a sample, if they have just been counted."""
-        profile, self._profile = self._profile, None
-        if profile is None:
+        before, self._compilations = self._compilations, None
+        if before is None:
             return None
         self._tries, self._wanted = self._tries + 1, False
         try:
-            profile.__exit__(None, None, None)
-            events = profile.kineto_results.events()
-            if any("dynamo_timed" in event.name() for event in events):  # A compilation traces operators too.
+            events = torch._C._autograd._disable_profiler().events()
+            if self._pulse.compilations != before:  # A compilation traces operators too.
                 self._wanted = self._tries < _MOST_TRIES
                 return None
             return _total(events) / self._samples or None
         except Exception:
             logger.debug("cannot count FLOPs", exc_info=True)
             return None
+
+
+def _watch_operators() -> None:
+    """And nothing else: a collective ends its record on another thread, which may write to a profile that is gone."""
+    config, activities = profiler.profile(record_shapes=True).config(), {torch.profiler.ProfilerActivity.CPU}
+    autograd: Any = torch._C._autograd
+    autograd._prepare_profiler(config, activities)
+    autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.FUNCTION})
 
 
 def _user_profiles() -> bool:

@@ -41,7 +41,7 @@ class Loop:
         self._samples = 0  # Of the iteration that is running.
         self._count = job.sizes.micro_batches // job.layout.shape.data  # This rank's in an iteration.
         counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
-        self._flops = FlopCounter() if counts else None
+        self._flops = FlopCounter(job.pulse) if counts else None
 
     def run(self) -> None:
         job, saver = self._job, self._saver

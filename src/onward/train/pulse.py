@@ -40,6 +40,7 @@ class Phase(IntEnum):
 class Pulse:
     def __init__(self, path: Path | None = None) -> None:
         """`path` is where a supervisor looks for it."""
+        self.compilations = 0
         self._path = path
         self._file: IO[bytes] | None = None
         self._values = memoryview(bytearray(SIZE_BYTES)).cast("q")
@@ -70,6 +71,7 @@ class Pulse:
             self.enter(phase, iteration)
 
     def compiling(self, now: bool) -> None:
+        self.compilations += now
         self._values[COMPILING] = now
         self.beat()
 
