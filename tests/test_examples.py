@@ -196,3 +196,19 @@ def test_one_callback_gives_hugging_faces_trainer_the_ledger(base):
     assert all(found["time_sec"][entry] > 0 for entry in ("productive", "validation", "checkpoint_save"))
     logged = {row["step"]: row["eval_loss"] for row in last.state.log_history if "eval_loss" in row}
     assert {row["iteration"]: row["val_loss"] for row in history("job") if "val_loss" in row} == logged
+
+
+def test_under_fsdp_one_rank_may_generate_alone(base):
+    Path("writes.py").write_text(f"""
+import sys; sys.path.insert(0, {str(EXAMPLES)!r})
+from finetune_lm import *
+class Write(Callback):
+    def on_iteration_end(self, ctx):
+        with ctx.whole_model() as model:
+            if ctx.rank == 0:
+                ctx.log(text=str(model.generate(torch.arange(3)[None], max_new_tokens=3)))
+config.trainer.callbacks = {{"write": Write()}}
+""")
+    sharded = ("trainer.distributed_parallelism=fsdp", "--nproc", 2, "job.run_dir=job", "trainer.max_iter=2")
+    result = finish(start_python("-m", "onward", "run", "writes.py", *LM, *sharded), timeout=90)
+    assert (result.code, len(list(Path("job/media").iterdir()))) == (0, 2), result.err

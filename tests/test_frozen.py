@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from onward import Callback, RefusedError, Trainer
 from onward import LazyCall as L
+from onward.train.frozen import hash_of
 
 
 def half_frozen(shift=0.0):
@@ -68,3 +69,48 @@ def test_frozen_weights_from_load_path_come_from_there_again():
     train(tuning("job", load_path="base.safetensors"))
     assert_same_run("job", "reference")
     assert "0.weight" not in state_of("job")["model"]
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_change_that_keeps_the_sum_or_replaces_the_parameter_is_seen(replaces):
+    class Roll(Callback):
+        def on_after_update(self, ctx):
+            layer = ctx.model[0]
+            if replaces:
+                layer.weight = torch.nn.Parameter(layer.weight.roll(1), requires_grad=False)
+            else:
+                layer.weight.copy_(layer.weight.roll(1))
+
+    train(tuning("reference", callbacks={"roll": Roll()}))
+    train_to_the_end(lambda _: tuning("job", 3, callbacks={"roll": Roll()}))
+    assert_same_run("job", "reference")
+    command("export", "job", "moved.safetensors", "--trainable")
+    assert set(load_file("moved.safetensors")) == {"0.weight", "3.weight", "3.bias"}
+
+
+def test_a_second_stage_finds_the_first_ones_base_and_the_ema_leaves_it_out_too():
+    def second(name, *stops):
+        config = tuning(name, *stops, load_path="first")
+        config.trainer.ema, config.optimizer.params = True, L(lambda model: model.parameters())()
+        return config
+
+    save_file(base := net().state_dict(), "base.safetensors")
+    train(tuning("first", load_path="base.safetensors"))
+    train(second("reference"))
+    train_to_the_end(lambda _: second("job", 5))
+    assert_same_run("job", "reference")
+    assert state_of("job")["frozen"]["0.bias"] == hash_of([base["0.bias"]])
+    assert set(state_of("job")["ema"]["weights"]) == {"3.weight", "3.bias"}
+
+
+def test_a_frozen_model_that_has_changed_and_a_layer_unfrozen_in_vain_get_warnings(capsys):
+    class Thaw(Callback):
+        def on_after_update(self, ctx):
+            ctx.model[0].requires_grad_(ctx.iteration > 6)
+
+    for shift in (0, 1):
+        config = tuning("job", 5, callbacks={"thaw": Thaw()})
+        config.frozen_models = {"judge": L(half_frozen)(shift=shift)}
+        train(config)
+    printed = capsys.readouterr().err
+    assert [printed.count(each) for each in ("judge has other weights", "no optimizer trains 0.weight")] == [1, 1]

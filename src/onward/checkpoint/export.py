@@ -22,6 +22,11 @@ def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool, trainab
     if ema and not parts["ema"]:
         raise RefusedError(f"the checkpoint of iteration {checkpoint.iteration} has no EMA; leave out --ema")
     state = parts["model"] | (parts["ema"]["weights"] if ema else {})
+    wanted = {*(parts["ema"]["weights"] if ema else ()), *(parts["trainable"] if trainable else ())}
+    if strangers := sorted(wanted - parts["model"].keys()):
+        raise RefusedError(
+            f"the model's state_dict has another name for {strangers[0]}; export without --ema and --trainable"
+        )
     if trainable:
         state = {key: value for key, value in state.items() if key in parts["trainable"]}
     elif parts["frozen"]:

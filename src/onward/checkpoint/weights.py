@@ -12,8 +12,8 @@ from onward.shards import cut_like
 
 
 def own_name(key: str) -> str:
-    """Without the part that `torch.compile` adds."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+    """Without the part that `torch.compile` or a `checkpoint_wrapper` adds."""
+    return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:

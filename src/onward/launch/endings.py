@@ -11,7 +11,7 @@ from onward.train.pulse import HUNG, ITERATION, read_pulse
 EXIT_STOPPED = 75  # EX_TEMPFAIL
 EXIT_INTERRUPTED = 130
 
-_NOTICED_SEC = 0.2  # How late a death may be seen.
+_NOTICED_SEC = 0.3  # How late a death may be seen.
 _HUNG_SEC = 1.5  # From a watchdog's verdict to the death.
 
 

@@ -17,7 +17,7 @@ from onward.launch.nodes import Node, Nodes
 from onward.place import STORE_FILE
 from onward.train.launch import Pin
 
-_POLL_SEC = 0.02
+_POLL_SEC = 0.2  # Each look takes a core from a rank for a moment.
 _GRACE_SEC = 10.0  # For the others, once a rank has failed.
 
 

@@ -71,14 +71,14 @@ class Watchdog:
 
     def _tick(self) -> float | None:
         """The seconds that count, or None once the rank is gone. Those in which this slept too do not."""
-        began = time.monotonic()
-        if select.select([0], [], [], _TICK_SEC)[0]:
+        began, tick = time.monotonic(), min(max(self._facts["period"] / 20, _TICK_SEC), 5 * _TICK_SEC)
+        if select.select([0], [], [], tick)[0]:
             if not (data := os.read(0, 1 << 16)):
                 return None
             *lines, self._unread = (self._unread + data).split(b"\n")
             for line in lines:
                 self._facts.update(json.loads(line))
-        return min(time.monotonic() - began, 5 * _TICK_SEC) if os.getppid() == self._process else None
+        return min(time.monotonic() - began, 3 * tick) if os.getppid() == self._process else None
 
     def _others(self) -> set[str]:
         """The kinds of file in the attempt's folder."""

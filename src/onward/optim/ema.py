@@ -1,7 +1,7 @@
 """An average of the weights over the iterations, in at least 32 bits."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,9 +79,9 @@ class Ema:
             self._own = before
             _assign(own if wanted else self._averages)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, without: Collection[str] = ()) -> dict[str, Any]:
         named = {name: self._averages[each] for name, each in self._parameters.items() if each in self._averages}
-        return {"weights": named, "updates": self.updates}
+        return {"weights": {name: each for name, each in named.items() if name not in without}, "updates": self.updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A weight that the state lacks starts its average anew."""
@@ -102,3 +102,4 @@ def _widened(weight: Tensor) -> Tensor:
 def _assign(values: dict[nn.Parameter, Tensor]) -> None:
     for weight, value in values.items():
         local(weight).copy_(local(value))
+    torch.clear_autocast_cache()

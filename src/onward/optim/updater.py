@@ -1,5 +1,6 @@
 """From gradients to new weights: unscale, clip, and update unless the guard objects."""
 
+import logging
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,8 @@ from onward.optim.guard import BufferBackup, Guard
 from onward.optim.stepper import Stepper
 from onward.shards import local
 
+logger = logging.getLogger(__name__)
+
 
 class Updater:
     def __init__(self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device) -> None:
@@ -21,6 +24,7 @@ class Updater:
         groups = [group for stepper in steppers for group in stepper.optimizer.param_groups]
         self._max_norm, self._norm_type = clipping_of(groups, (config.clip_grad_norm, config.clip_grad_norm_type))
         self._parameters = list(model.parameters())
+        self._unremarked = {each: name for name, each in model.named_parameters()}
         self.guard, self.buffers = Guard(config.skip_grad_spikes), BufferBackup(model)
         self._is_mixed = len(_by_mesh(self._parameters)) > 1
         # The scaler learns of an overflow through this, whose gradient is the whole model's norm.
@@ -36,13 +40,26 @@ class Updater:
         groups = (group for stepper in self.steppers for group in stepper.optimizer.param_groups)
         return list({each: None for group in groups for each in group["params"] if each.grad is not None})
 
+    def warn_of_idle_parameters(self) -> None:
+        """Once of each that is trainable and in no optimizer."""
+        owned = {
+            each for stepper in self.steppers for group in stepper.optimizer.param_groups for each in group["params"]
+        }
+        if idle := [
+            self._unremarked.pop(each) for each in list(self._unremarked) if each.requires_grad and each not in owned
+        ]:
+            logger.warning(
+                "no optimizer trains %s%s; give one those parameters (later with add_param_group), or freeze them",
+                *(", ".join(idle[:4]), f" and {len(idle) - 4} more" if idle[4:] else ""),
+            )
+
     def unscale(self, factor: float | Tensor | None) -> None:
         """Make the gradients those of the weighted mean loss. Without a factor, nothing had any weight."""
         if factor is None:
             return self.clear_gradients()
         if self.scaler.is_enabled():
             factor = factor / self.scaler.scale(torch.ones((), device=self._probe.device))
-        return _multiply(self._with_gradients(), factor)
+        return _multiply([each for each in self._parameters if each.grad is not None], factor)
 
     def update(self, norm_of: Callable[[list[nn.Parameter], float], Tensor | None]) -> float | Tensor:
         """Returns the gradient's norm before clipping. It is the same on all ranks, so they skip together."""

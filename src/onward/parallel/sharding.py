@@ -79,6 +79,9 @@ def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
     fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)
 
 
+_MARK = "_is_fsdp_managed_module"
+
+
 @contextlib.contextmanager
 def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
     """The model has whole copies of its sharded parameters meanwhile, and none of FSDP's hooks."""
@@ -90,6 +93,9 @@ def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iter
             undo.callback(module._parameters.__setitem__, name, module._parameters[name])
             module._parameters[name] = whole[id(sharded)]
         for module in model.modules():
+            if vars(module).get(_MARK):  # Seeing it, Hugging Face's `generate` would wait for the other ranks.
+                undo.callback(setattr, module, _MARK, True)
+                setattr(module, _MARK, False)
             for kind in ("_forward_pre_hooks", "_forward_hooks"):
                 undo.callback(setattr, module, kind, hooks := getattr(module, kind))
                 setattr(module, kind, type(hooks)({key: hook for key, hook in hooks.items() if not _is_of_fsdp(hook)}))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.checkpoint.custom import Checkpointer
 from onward.checkpoint.weights import own_name
@@ -96,13 +97,16 @@ def build_model(trainer: "Trainer", config: Config, layout: Layout) -> tuple[nn.
     return model, as_built
 
 
-def build_frozen_models(config: Config, device: torch.device) -> dict[str, nn.Module]:
-    return {name: _frozen(node, name, device) for name, node in config.frozen_models.items() if node is not None}
+def build_frozen_models(config: Config, device: torch.device, model: nn.Module) -> dict[str, nn.Module]:
+    return {name: _frozen(node, name, device, model) for name, node in config.frozen_models.items() if node is not None}
 
 
-def _frozen(node: Any, name: str, device: torch.device) -> nn.Module:
+def _frozen(node: Any, name: str, device: torch.device, model: nn.Module) -> nn.Module:
     path = f"frozen_models.{name}"
-    return _module(build_part(node, path), path).to(device).eval().requires_grad_(False)
+    module = _module(build_part(node, path), path)
+    if {each for each in model.parameters() if each.requires_grad} & set(module.parameters()):
+        raise ConfigError(f"{path} shares parameters with the model, which would be frozen too; give it a copy")
+    return module.to(device).eval().requires_grad_(False)
 
 
 def build_steppers(
@@ -138,6 +142,7 @@ def build_steppers(
                 "set trainer.scheduler_interval to iteration, epoch or validation"
             )
         stepper.attach(scheduler, interval, describe(nodes.get(name, nodes.get(SINGLE)), path))
+        _check_foreign(scheduler, interval, config, path)
         if (interval == "validation" and not validates) or (stepper.watches_metric and interval != "validation"):
             raise ConfigError(
                 f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation"
@@ -146,7 +151,7 @@ def build_steppers(
 
 
 def _check_shares(steppers: dict[str, Stepper], parameters: dict[str, nn.Parameter]) -> None:
-    """Each trainable parameter belongs to one optimizer."""
+    """No parameter belongs to two optimizers."""
     owners: dict[nn.Parameter, list[str]] = {}
     for name, stepper in steppers.items():
         for parameter in {each for group in stepper.optimizer.param_groups for each in group["params"]}:
@@ -156,8 +161,13 @@ def _check_shares(steppers: dict[str, Stepper], parameters: dict[str, nn.Paramet
             raise ConfigError(
                 f"{name} is in the optimizers {' and '.join(owned)}, and would be updated twice; give it to one"
             )
-    if idle := [name for name, each in parameters.items() if each.requires_grad and each not in owners]:
-        logger.warning(
-            "no optimizer trains %s%s; give one those parameters, or freeze them with requires_grad_(False)",
-            *(", ".join(idle[:4]), f" and {len(idle) - 4} more" if idle[4:] else ""),
-        )
+
+
+def _check_foreign(scheduler: Any, interval: str, config: Config, path: str) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != config.checkpoint.mode:
+        raise ConfigError(f"{path} watches checkpoint.monitor the wrong way; set {path}.mode={config.checkpoint.mode}")
+    for name in ("T_max", "total_steps", "total_iters") if interval != "iteration" else ():
+        if getattr(scheduler, name, None) == config.trainer.max_iter:
+            logger.warning(
+                "%s.%s is the run's length in iterations, and it steps by %s; correct one", path, name, interval
+            )

@@ -1,6 +1,7 @@
 """Frozen parameters that a checkpoint leaves out, and holds only a hash of."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from onward.runs.checkpoints import new_checksum
 from onward.shards import is_cut, local
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 
 
 def _named(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -28,15 +29,17 @@ class FrozenWeights:
     """`requires_grad` is not trusted: a callback may move a frozen teacher."""
 
     def __init__(self, model: nn.Module, world: World, leaves_out: bool) -> None:
-        self._world, self._parameters = world, _named(model)
+        self._model, self._world, self._parameters = model, world, _named(model)
         self._untouched = {name for name, each in self._parameters.items() if leaves_out and not each.requires_grad}
+        self._were_frozen = set(self._untouched)
         self.hashes: dict[str, str] = {}
-        self._sums: dict[str, int] = {}
+        self.bases: list[str] = []  # The `load_path` of this run, after those of the runs that it comes from.
+        self._marks: dict[str, Any] = {}
         self._any = False  # On any rank.
 
     def differing(self, saved: dict[str, str]) -> list[str]:
         """Those whose hash is not the saved one. A collective."""
-        self.hashes = {name: _hash(each) for name, each in self._parameters.items() if name in saved}
+        self.hashes = {name: hash_of([each]) for name, each in self._parameters.items() if name in saved}
         own = [name for name, found in self.hashes.items() if found != saved[name]]
         return list(dict.fromkeys(name for of_rank in self._world.gather(own) for name in of_rank))
 
@@ -47,33 +50,49 @@ class FrozenWeights:
     def settle(self) -> None:
         """Once the weights are loaded. A collective."""
         own = {name: each for name, each in self._parameters.items() if name in self._untouched}
-        self.hashes = {name: self.hashes.get(name) or _hash(each) for name, each in own.items()}
-        self._sums, self._any = self._summed(), self._world.agree(bool(own))[0]
+        self.hashes = {name: self.hashes.get(name) or hash_of([each]) for name, each in own.items()}
+        self._marks, self._any = self._marked(), self._world.agree(bool(own))[0]
+
+    def changed(self) -> set[str]:
+        """Those that would be left out, had they stayed as they were."""
+        return self._were_frozen - self.hashes.keys()
 
     def still_untouched(self) -> dict[str, str]:
         """Their hashes, by name. A collective."""
         if self._any:
-            sums = self._summed()
-            moved = [name for name in sums if sums[name] != self._sums[name] or self._parameters[name].requires_grad]
+            moved = [name for name, mark in self._marked().items() if mark != self._marks[name]]
             for name in (name for of_rank in self._world.gather(moved) for name in of_rank):
                 self.hashes.pop(name, None)
         return dict(self.hashes)
 
-    def _summed(self) -> dict[str, int]:
-        """Far quicker than a hash, and done on the device."""
-        sums = [_sum_of_bits(local(self._parameters[name].detach())) for name in self.hashes]
-        return dict(zip(self.hashes, torch.stack(sums).tolist() if sums else (), strict=True))
+    def _marked(self) -> dict[str, Any]:
+        """By name, as a callback may replace a parameter."""
+        now = _named(self._model)
+        return {
+            name: name in now and not now[name].requires_grad and _mark(local(now[name].detach()))
+            for name in self.hashes
+        }
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    bits = tensor.contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
-    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in bits.split(_CHUNK)]).sum()
+def _mark(tensor: Tensor) -> Any:
+    """Of this rank's part. A GPU sums the bits with a weight for each place, which is far quicker than a hash."""
+    if tensor.is_cpu:
+        return hash_of([tensor])
+    chunks = tensor.contiguous().view(-1).view(_INTEGERS[tensor.element_size()]).split(_CHUNK)
+    weights = _weights(tensor.device)
+    return torch.stack([(chunk * weights[: len(chunk)]).sum() for chunk in chunks]).tolist()
 
 
-def _hash(parameter: Any) -> str:
-    """Of the whole tensor, and so the same in every layout."""
-    whole = parameter.detach().full_tensor() if is_cut(parameter) else parameter.detach()
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    return (torch.randint(2**62, (_CHUNK,), generator=torch.Generator().manual_seed(0)) | 1).to(device)
+
+
+def hash_of(tensors: Iterable[Any]) -> str:
+    """Of the whole tensors, and so the same in every layout."""
     checksum = new_checksum()
-    checksum.update(f"{whole.dtype}{list(whole.shape)}".encode())
-    checksum.update(whole.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    for each in tensors:
+        whole = each.detach().full_tensor() if is_cut(each) else each.detach().to_dense()
+        checksum.update(f"{whole.dtype}{list(whole.shape)}".encode())
+        checksum.update(whole.cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return checksum.hexdigest()

@@ -20,7 +20,7 @@ from onward.optim.updater import Updater
 from onward.parallel.layout import Layout
 from onward.shards import is_cut
 from onward.telemetry.names import SAMPLING
-from onward.telemetry.phases import Pause
+from onward.telemetry.phases import Pause, find_open
 from onward.train.building import (
     build_checkpointer,
     build_feeds,
@@ -31,7 +31,7 @@ from onward.train.building import (
 )
 from onward.train.callbacks import Hooks
 from onward.train.context import Context
-from onward.train.frozen import FrozenWeights, trained_names
+from onward.train.frozen import FrozenWeights, hash_of, trained_names
 from onward.train.logbook import Logbook
 from onward.train.metrics import Metrics
 from onward.train.parts import build_part
@@ -74,7 +74,8 @@ class Job:
         with telemetry.model_init():
             self.model, as_built = build_model(trainer, config, layout)
             plant(config.trainer.seed, Purpose.BUILD, 1, device=device)
-            frozen = build_frozen_models(config, device)
+            frozen = build_frozen_models(config, device, self.model)
+            self.frozen_hashes = {name: hash_of((*each.parameters(), *each.buffers())) for name, each in frozen.items()}
             graph = trainer.build_graph(config, self.model)
         with telemetry.optimizer_init():
             steppers = build_steppers(trainer, config, self.model, as_built, bool(self.evaluation_feeds["val"]))
@@ -144,10 +145,14 @@ class Job:
         shared = {
             "model": {name: each for name, each in weights.items() if name not in left_out},
             "frozen": left_out,
-            "trainable": trained_names(self.model, {name for each in optimizers.values() for name in each["state"]}),
+            "bases": self.frozen.bases,
+            "frozen_models": self.frozen_hashes,
+            "trainable": trained_names(
+                self.model, {name for each in optimizers.values() for name in each["state"]} | self.frozen.changed()
+            ),
             "switches": self.switches.state_dict(),
             "optimizers": optimizers,
-            "ema": self.ema and self.ema.state_dict(),
+            "ema": self.ema and self.ema.state_dict(without=left_out),
             "scaler": self.updater.scaler.state_dict(),
             "progress": {
                 "iteration": self.ctx.iteration,
@@ -199,9 +204,10 @@ class Job:
         if self.logbook.in_step is not None:
             raise ConfigError("ctx.whole_model cannot be used while a step runs; call it from another hook")
         weights = contextlib.nullcontext() if self.ema is None else self.ema.applied(ema)
+        span = contextlib.nullcontext() if find_open(SAMPLING) else Pause(SAMPLING)
         with (
             self.pulse.patience(),
-            Pause(SAMPLING),
+            span,
             weights,
             self.layout.gathered(),
             self.evaluating(),

@@ -56,7 +56,7 @@ class Logbook:
                 if self._layout.rank == 0:
                     keep_media(self._run_dir, str(key), *media)
             else:
-                shown = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else repr(value)
+                shown = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else repr(value)[:80]
                 raise TypeError(
                     f"cannot log {key}={shown}; give one number, a text or an image, under any key but 'iteration'"
                 )

@@ -48,6 +48,7 @@ class Loop:
         batches = job.feed.training_batches(job.ctx.iteration * job.sizes.micro_batches)
         with contextlib.closing(batches), self._display:
             job.hooks.fire("on_attempt_start")
+            job.updater.warn_of_idle_parameters()
             # What a stop had cut off counts as this attempt's progress; the validation before training does not.
             job.stopper.progressed = self._validate_if_owed() and job.ctx.iteration > 0
             validated = False
@@ -148,6 +149,8 @@ class Loop:
     def _log_if_due(self) -> None:
         job, iteration = self._job, self._job.ctx.iteration
         row: dict[str, float] = {}
+        if job.hooks.callbacks and iteration % self._config.logging_iter == 0:  # One may have unfrozen some.
+            job.updater.warn_of_idle_parameters()
         scheduled = iteration % self._config.logging_iter == 0 or job.validations.owed or job.finished
         if self._skips.look(scheduled) or scheduled:
             job.logbook.due = True

@@ -24,10 +24,15 @@ _GAP = 2
 
 def as_media(value: Any) -> tuple[str, bytes] | None:
     """Its kind and its file's bytes. None for what is neither a text nor an image."""
-    if isinstance(value, str):
-        return "text", value.encode(errors="backslashreplace")
-    if isinstance(value, list | tuple) and value and all(hasattr(each, "getbands") for each in value):
-        value = np.stack([np.asarray(each.convert("RGB")) for each in value])
+    items = value if isinstance(value, list | tuple) and value else [value]
+    if all(isinstance(each, str) for each in items):
+        return "text", "\n\n".join(items).encode(errors="backslashreplace")
+    if items is value and all(
+        isinstance(each, Tensor) and each.ndim > 1 and each.shape == items[0].shape for each in items
+    ):
+        value = torch.stack([each[None] if each.ndim == 2 else each for each in items])
+    elif items is value and all(hasattr(each, "getbands") for each in items):
+        value = np.stack([np.asarray(each.convert("RGB").resize(items[0].size)) for each in items])
     elif hasattr(value, "getbands"):  # Pillow's.
         value = np.asarray(value.convert("RGBA"))
     if isinstance(value, np.ndarray) and value.dtype.kind in "bfu":

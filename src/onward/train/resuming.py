@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from onward.config.checks import PARTS
 from onward.config.describe import differences
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
-from onward.runs.bucket import Bucket
+from onward.runs.bucket import Bucket, is_url
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Claim, Seat
+from onward.runs.directory import MARKER, Claim, Seat
 from onward.runs.remote import HEARTBEAT
 from onward.train.job import Job
 from onward.train.restoring import Choice, restore
@@ -62,7 +63,11 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
     with telemetry.checkpoint_load():
         with job.layout.world.together():
             state = read_source(config.load_path, ctx.device, job.checkpointer, job.reader(), connect)
-        restore(job, state, {}, Choice.for_warm_start(config, state))
+        earlier = state["bases"] if state.get("frozen") else []
+        restore(job, state, {}, Choice.for_warm_start(config, state), base_weights(job, earlier, connect))
+    job.frozen.bases = [*earlier, _absolute(config.load_path)]
+    if not config.save_frozen and Path(job.frozen.bases[-1], MARKER).exists():
+        logger.warning("each resume reads the frozen weights from %s, so that run must not train on", config.load_path)
     job.origin = ctx.iteration
     if job.finished:
         raise RefusedError(
@@ -71,15 +76,27 @@ def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
         )
 
 
-def base_weights(job: Job, connect: Callable[[], Bucket]) -> Callable[[], dict[str, Any]] | None:
-    """Frozen weights that came from `load_path`, and were left out since, must come from there again."""
-    config = job.ctx.config.checkpoint
+def base_weights(job: Job, sources: list[str], connect: Callable[[], Bucket]) -> Callable[[], dict[str, Any]] | None:
+    """Frozen weights that came from a `load_path`, and were left out since, must come from there again."""
 
     def read() -> dict[str, Any]:
-        state = read_source(config.load_path or "", job.ctx.device, job.checkpointer, job.reader(), connect)
-        return {**state["model"], **(state["ema"]["weights"] if config.load_ema_to_reg and state.get("ema") else {})}
+        weights: dict[str, Any] = {}
+        for source in sources:
+            state = read_source(source, job.ctx.device, job.checkpointer, job.reader(), connect)
+            swaps = job.ctx.config.checkpoint.load_ema_to_reg and state.get("ema") and source is sources[-1]
+            weights |= {**state["model"], **(state["ema"]["weights"] if swaps else {})}
+        return weights
 
-    return read if config.load_path else None
+    return read if sources else None
+
+
+def bases_of(state: dict[str, Any], load_path: str | None) -> list[str]:
+    """For a run's own checkpoint. Its `load_path` may have moved since."""
+    return [*state["bases"][:-1], _absolute(load_path)] if load_path and "bases" in state else []
+
+
+def _absolute(source: str) -> str:
+    return source if is_url(source) else str(Path(source).expanduser().absolute())
 
 
 def resume(
@@ -89,8 +106,12 @@ def resume(
         with job.layout.world.together():
             state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
         choice = Choice.for_resume(job.ctx.config.checkpoint, state)
-        restore(job, state, checkpoint.metrics, choice, base_weights(job, connect))
+        job.frozen.bases = bases_of(state, job.ctx.config.checkpoint.load_path)
+        restore(job, state, checkpoint.metrics, choice, base_weights(job, job.frozen.bases, connect))
         job.frozen.limit_to(state["frozen"])
+    for name, found in job.frozen_hashes.items():
+        if state["frozen_models"].get(name, found) != found:
+            logger.warning("frozen_models.%s has other weights than at the checkpoint; check what it loads", name)
     if job.finished and (choice.patterns or choice.ema_to_weights or len(choice.parts) < len(PARTS)):
         raise RefusedError(
             f"{job.ctx.run_dir} has reached its length, so leaving out or swapping state would train nothing; "

@@ -17,7 +17,7 @@ from onward.train.job import Job
 from onward.train.logs import attempt_log
 from onward.train.pulse import Pulse
 from onward.train.restoring import Choice, restore
-from onward.train.resuming import base_weights
+from onward.train.resuming import base_weights, bases_of
 from onward.train.signals import StopSignals
 from onward.train.site import Connection, find_run
 from onward.train.stopping import Stopper
@@ -48,9 +48,15 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
             )
         with world.together():
             state = read_source(source, device, job.checkpointer, job.reader(), connect)
+        given = config.checkpoint.load_path
+        bases = state.get("bases", []) if given in (None, source) else bases_of(state, given)
         parts = frozenset({"model", "ema", "trainer", "callbacks"} if "progress" in state else {"model"})
         restore(
-            job, state, {}, Choice(parts, (), False, source, "choose another checkpoint"), base_weights(job, connect)
+            job,
+            state,
+            {},
+            Choice(parts, (), False, source, "choose another checkpoint"),
+            base_weights(job, bases, connect),
         )
         logger.info("evaluating %s", source)
         log.open(None)
