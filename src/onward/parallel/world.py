@@ -124,8 +124,12 @@ def join() -> World:
 
 def _leave(process: int) -> None:
     if os.getpid() == process and dist.is_initialized():
-        _joined.clear()
         dist.destroy_process_group()
+        # A group's thread may still be freeing its last tensors, and aborts the process if Python has ended by then.
+        # Dropping the group waits for that.
+        for world in _joined.values():
+            world._group = world.background._group = None
+        _joined.clear()
 
 
 def _store(rank: int, size: int) -> Store:
