@@ -20,6 +20,11 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return {own_name(key): value for key, value in model.state_dict().items()}
 
 
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied one is there under each of its names."""
+    return {own_name(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+
+
 @dataclass
 class Fit:
     """How saved weights fit a model, by key."""

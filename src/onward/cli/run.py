@@ -18,12 +18,12 @@ from onward.cli.shared import ConfigArgument, OverridesArgument, option
 from onward.errors import ConfigError
 from onward.launch import memory
 from onward.launch.drill import APART
-from onward.launch.endings import EXIT_STOPPED
 from onward.launch.nodes import Flags
 from onward.launch.rank import explain, run_rank
 from onward.launch.supervisor import Supervisor
 from onward.place import given_place
 from onward.runs.files import to_json
+from onward.stops import EXIT_STOPPED
 from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from onward.errors import OnwardError
+from onward.stops import STOP_SIGNALS, held_back
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PATIENCE_SEC = 0.5
 
 
@@ -39,9 +39,9 @@ class _Start:
 
     def __call__(self, worker: int) -> None:
         # Schedulers and terminals signal the whole process group, and the iteration still needs its batch.
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)  # The user's code expects its own.
         if self._users_own is not None:
@@ -65,13 +65,9 @@ def through_workers(
         prefetch_factor=loader.prefetch_factor,
         generator=torch.Generator().manual_seed(seed),
     )
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # Until each worker has its handlers.
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # The user's loader has said so.
-            source = iter(driven)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with held_back(STOP_SIGNALS), warnings.catch_warnings():  # Until each worker has its handlers.
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # The user's loader has said so.
+        source = iter(driven)
     try:
         for item in source:
             if isinstance(item, OnwardError):

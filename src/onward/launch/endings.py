@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from onward.launch.briefing import Briefing
+from onward.stops import EXIT_STOPPED
 from onward.train.pulse import HUNG, ITERATION, read_pulse
 
-EXIT_STOPPED = 75  # EX_TEMPFAIL
 EXIT_INTERRUPTED = 130
 
 _NOTICED_SEC = 0.3  # How late a death may be seen.

@@ -15,9 +15,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from onward.launch.endings import EXIT_STOPPED
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+from onward.stops import EXIT_STOPPED, PASSED_ON, held_back
 
 _SERVER = "from onward.launch.forks import serve; serve(); from onward.cli import main; main()"
 _LIBRARIES = ("onward.cli", "onward.train.trainer", "onward.parallel.replicated", "torch._dynamo", "omegaconf")
@@ -34,20 +32,16 @@ class Forks:
 
     def _open(self) -> None:
         self._line, theirs = Pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # It never takes them; a rank does once it can.
-        try:
-            with theirs:
-                self._server = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
-                    env=self._environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._output,
-                    stderr=self._output,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with theirs, held_back(PASSED_ON):  # It never takes them; a rank does once it can.
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
 
     def _ask(self, *request: Any) -> Any:
         try:
@@ -145,8 +139,6 @@ def _reap(codes: dict[int, int | None], options: int) -> None:
         ended, status = os.waitpid(rank, options)
         if ended:
             codes[rank] = os.waitstatus_to_exitcode(status)
-            if codes[rank] not in (
-                0,
-                EXIT_STOPPED,
-            ):  # Its workers hold its connections open, and the others would wait.
+            # Its workers hold its connections open, and the others would wait.
+            if codes[rank] not in (0, EXIT_STOPPED):
                 _kill_groups([rank])

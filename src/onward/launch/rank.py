@@ -12,8 +12,9 @@ from datetime import timedelta
 
 from onward.errors import LastingError, OnwardError, RefusedError, peer_is_gone
 from onward.launch.briefing import Briefing
-from onward.launch.endings import EXIT_INTERRUPTED, EXIT_STOPPED
+from onward.launch.endings import EXIT_INTERRUPTED
 from onward.report.wording import printable
+from onward.stops import EXIT_STOPPED, STOP_SIGNALS
 from onward.telemetry.devices import rank_and_world_size
 from onward.train.launch import Launch
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
@@ -34,7 +35,7 @@ def run_rank(work: Callable[[Launch], int], started: int) -> int:
     except (Exception, KeyboardInterrupt, SystemExit) as error:  # The command-line library would take some for its own.
         code = explain(error, briefing)
     finally:
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # A late one must not change the exit code.
+        for number in STOP_SIGNALS:  # A late one must not change the exit code.
             signal.signal(number, signal.SIG_IGN)
     if code not in (0, EXIT_STOPPED) and rank_and_world_size()[1] > 1:
         sys.stdout.flush()

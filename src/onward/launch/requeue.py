@@ -11,9 +11,10 @@ import time
 from pathlib import Path
 
 from onward.errors import RefusedError
-from onward.launch.endings import EXIT_INTERRUPTED, EXIT_STOPPED
+from onward.launch.endings import EXIT_INTERRUPTED
 from onward.launch.memory import VARIABLE, Memory
 from onward.runs.directory import Run
+from onward.stops import EXIT_STOPPED
 
 _MOST_FRUITLESS = 2
 _TRIES = 5

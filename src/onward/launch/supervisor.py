@@ -15,11 +15,12 @@ from pathlib import Path
 
 from onward.launch import memory
 from onward.launch.briefing import Briefing
-from onward.launch.endings import EXIT_STOPPED, Ending
-from onward.launch.forks import SIGNALS, Forks
+from onward.launch.endings import Ending
+from onward.launch.forks import Forks
 from onward.launch.nodes import Flags, Node, Nodes
 from onward.launch.ranks import run_ranks, shared_environment
 from onward.runs.attempts import CLEAN_ENDS, Attempt
+from onward.stops import EXIT_STOPPED, PASSED_ON
 from onward.telemetry.recorder import clock
 from onward.train.launch import Pin
 
@@ -52,7 +53,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _taking_signals(self, handler: signal.Handlers | None = None) -> Iterator[None]:
-        numbers = [each for each in SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+        numbers = [each for each in PASSED_ON if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
         before = {
             number: signal.signal(number, self._note_signal if handler is None else handler) for number in numbers
         }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.checkpoint.weights import own_name
+from onward.checkpoint.weights import parameters_of
 from onward.parallel.world import World
 from onward.runs.checkpoints import new_checksum
 from onward.shards import is_cut, local
@@ -16,20 +16,16 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 _CHUNK = 1 << 22
 
 
-def _named(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {own_name(name): each for name, each in model.named_parameters(remove_duplicate=False)}
-
-
 def trained_names(model: nn.Module, with_state: Collection[str]) -> dict[str, bool]:
     """The parameters that are trainable, or that an optimizer has state for. A mapping, so that stages' merge."""
-    return {name: True for name, each in _named(model).items() if each.requires_grad or name in with_state}
+    return {name: True for name, each in parameters_of(model).items() if each.requires_grad or name in with_state}
 
 
 class FrozenWeights:
     """`requires_grad` is not trusted: a callback may move a frozen teacher."""
 
     def __init__(self, model: nn.Module, world: World, leaves_out: bool) -> None:
-        self._model, self._world, self._parameters = model, world, _named(model)
+        self._model, self._world, self._parameters = model, world, parameters_of(model)
         self._untouched = {name for name, each in self._parameters.items() if leaves_out and not each.requires_grad}
         self._were_frozen = set(self._untouched)
         self.hashes: dict[str, str] = {}
@@ -67,7 +63,7 @@ class FrozenWeights:
 
     def _marked(self) -> dict[str, Any]:
         """By name, as a callback may replace a parameter."""
-        now = _named(self._model)
+        now = parameters_of(self._model)
         return {
             name: name in now and not now[name].requires_grad and _mark(local(now[name].detach()))
             for name in self.hashes

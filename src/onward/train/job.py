@@ -11,7 +11,7 @@ from torch import nn
 
 from onward import telemetry
 from onward.checkpoint.format import Reader, Snapshot
-from onward.checkpoint.weights import Switches, own_name, weights_of
+from onward.checkpoint.weights import Switches, own_name, parameters_of, weights_of
 from onward.config.sections import CheckpointConfig
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError
@@ -84,8 +84,7 @@ class Job:
         self.switches = Switches(self.model)
         self.ema: Ema | None = None
         if config.trainer.ema.on:
-            named = {own_name(name): each for name, each in self.model.named_parameters(remove_duplicate=False)}
-            self.ema = Ema(config.trainer.ema, named, [stepper.optimizer for stepper in steppers])
+            self.ema = Ema(config.trainer.ema, parameters_of(self.model), [stepper.optimizer for stepper in steppers])
         self.checkpointer = build_checkpointer(config.checkpoint.type)
         self.used_permissions: set[str] = set()  # Options that have let a misfit pass, and will not again.
         self.origin = 0  # The iteration at which the run began.

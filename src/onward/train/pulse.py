@@ -16,6 +16,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import IO, Any
 
+from onward.stops import PASSED_ON, held_back
+
 BEATS, PHASE, ITERATION, COMPILING, HUNG = range(5)
 SIZE_BYTES = 5 * 8
 
@@ -23,7 +25,6 @@ STACKS_SIGNAL = signal.SIGURG  # A process that does not expect it ignores it.
 SUPERVISED_PERIOD = timedelta(minutes=10)
 
 _WATCHDOG = "import sys; sys.path.insert(0, sys.argv[1]); from onward.launch.watchdog import main; main()"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Phase(IntEnum):
@@ -105,8 +106,7 @@ class Pulse:
         faulthandler.register(STACKS_SIGNAL, stacks)  # It needs no lock, so it works in a native call too.
         self._undo.callback(faulthandler.unregister, STACKS_SIGNAL)
         files = self._share().fileno(), stacks.fileno()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # It inherits that, and so outlives a stop.
-        try:
+        with held_back(PASSED_ON):  # It never lets them in, and so outlives a stop.
             watchdog = self._watchdog = subprocess.Popen(
                 [sys.executable, "-IS", "-c", _WATCHDOG, *map(str, (Path(__file__).parents[2], os.getpid(), *files))],
                 stdin=subprocess.PIPE,
@@ -115,8 +115,6 @@ class Pulse:
                 pass_fds=files,
                 start_new_session=True,
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._undo.enter_context(watchdog)
         listener = threading.Thread(target=_leave_when_told, args=[watchdog.stdout], name="onward-hang", daemon=True)
         listener.start()

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-_NUMBERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from onward.stops import PASSED_ON, STOP_SIGNALS
 
 
 class StopSignals:
@@ -28,15 +28,15 @@ class StopSignals:
         self.received = self.received or signal.Signals(number).name
 
     def install(self) -> None:
-        for number in _NUMBERS:
+        for number in STOP_SIGNALS:
             signal.signal(number, self)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_NUMBERS, signal.SIGHUP))  # The launcher has held them back.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)  # The launcher has held them back.
 
 
 @contextlib.contextmanager
 def catching_stop_signals() -> Iterator[StopSignals]:
     """Shares the handler that is installed already, if one is. Only the main thread can install one."""
-    before = {number: signal.getsignal(number) for number in _NUMBERS}
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     if isinstance(installed := before[signal.SIGTERM], StopSignals):
         yield installed
     elif threading.current_thread() is not threading.main_thread():

@@ -14,10 +14,9 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoi
 from onward.integrations.lightning.checkpoints import SafeCheckpoint, is_stopping
 from onward.integrations.lightning.config import duration_of
 from onward.runs.attempts import EndReason
+from onward.stops import EXIT_STOPPED
 
 logger = logging.getLogger(__name__)
-
-_EXIT_STOPPED = 75
 
 
 class _Stopper(pl.Callback):
@@ -147,4 +146,4 @@ class ExitIfPreempted(Checkpoint):
         if self._preemption.end_reason and stage == "fit":
             self._preemption.end_reason = None
             trainer.strategy.barrier()
-            sys.exit(_EXIT_STOPPED if trainer.is_global_zero else 0)  # Lightning kills all ranks if another fails.
+            sys.exit(EXIT_STOPPED if trainer.is_global_zero else 0)  # Lightning kills all ranks if another fails.
