@@ -20,10 +20,16 @@ def count_samples(batch: Any) -> int:
 
 
 def _first_length(value: Any) -> int | None:
-    if shape := getattr(value, "shape", None):
+    if isinstance(value, (list, tuple)):
+        parts = value
+    elif shape := getattr(value, "shape", None):
         return int(shape[0])
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return next(filter(None, map(_first_length, parts)), None)
+    else:
+        parts = list(value.values()) if isinstance(value, Mapping) else ()
+    for part in parts:
+        if length := _first_length(part):
+            return length
+    return None
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

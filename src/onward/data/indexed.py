@@ -12,7 +12,7 @@ from onward.data.batches import MicroBatch, count_samples
 from onward.data.feed import Batches, Feed, Share
 from onward.data.orders import Order, OwnOrder, length_of
 from onward.data.seeds import Purpose, plant
-from onward.data.workers import like_a_worker, through_workers
+from onward.data.workers import like_a_worker, through_workers, unchanged
 from onward.errors import OnwardError
 
 _Ticket = tuple[int, Any]  # A micro-batch's number and its indices.
@@ -70,8 +70,7 @@ class IndexedFeed(Feed):
         every = enumerate(self._training_indices(), first_number)
 
         def tickets() -> Iterator[_Ticket]:
-            while True:
-                turn = list(itertools.islice(every, self._share.size))
+            for turn in zip(*[every] * self._share.size, strict=False):  # One micro-batch for each rank.
                 number, (indices, _) = turn[self._share.rank]
                 cursors.append(turn[-1][1][1])  # After all ranks' micro-batches, so that it is the same on each.
                 yield number, indices
@@ -131,7 +130,10 @@ class IndexedFeed(Feed):
         if workers := self._loader.num_workers:
             yield from through_workers(fetcher, tickets, self._loader, workers, self._seed & 0xFFFFFFFF)
             return
+        dataset = fetcher.dataset
+        if type(dataset) in (list, tuple) and self._loader.collate_fn is unchanged:  # No code of the user's runs.
+            for _, index in tickets:
+                yield MicroBatch(dataset[index], count_samples(dataset[index]))
+            return
         for ticket in tickets:
-            with like_a_worker():
-                batch = fetcher.fetch(ticket)
-            yield batch
+            yield like_a_worker(fetcher.fetch, ticket)

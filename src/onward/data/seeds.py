@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 _MASK = 0xFFFFFFFF  # The CPU generator keeps 32 bits of a seed.
+_seed_python = super(random.Random, random._inst).seed  # What `random.seed` ends in, after its checks of the type.
 
 
 class Purpose(IntEnum):
@@ -47,7 +48,8 @@ def derive_seed(seed: int, purpose: Purpose, number: int, scope: int = 0) -> int
 
 def plant(seed: int, purpose: Purpose, number: int, scope: int = 0, device: torch.device | None = None) -> None:
     value = derive_seed(seed, purpose, number, scope)
-    random.seed(value)
+    _seed_python(value)
+    random._inst.gauss_next = None  # type: ignore[attr-defined]
     np.random.seed(_mix(value ^ 0x9E3779B9))  # From one seed, NumPy and torch would draw the same bits.
     torch.default_generator.manual_seed(value)  # Twenty times quicker than torch.manual_seed.
     if device is not None and device.type == "cuda":

@@ -203,8 +203,7 @@ class StreamedFeed(Feed):
         reader = _Epoch(self._loader, self._seed, Purpose.FETCH, 0, [_Place()], 0)
         with suppress(Exception):
             reader.dataset = copy.deepcopy(reader.dataset)
-        with like_a_worker():
-            first = next(iter(reader), None)
+        first = like_a_worker(lambda: next(iter(reader), None))
         return first and first.batch
 
     def _read(self, purpose: Purpose, epoch: int, places: list[_Place], turn: int) -> Generator[_Delivery, None, None]:
@@ -215,9 +214,5 @@ class StreamedFeed(Feed):
                 yield from filter(None, deliveries)
             return
         source = iter(reader)
-        while True:
-            with like_a_worker():
-                delivery = next(source, None)
-            if delivery is None:
-                return
+        while (delivery := like_a_worker(lambda: next(source, None))) is not None:
             yield delivery

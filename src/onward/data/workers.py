@@ -1,11 +1,10 @@
 """Running torch's loader workers so that they outlive a stop signal, and no longer than the run."""
 
-import contextlib
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
@@ -13,16 +12,18 @@ from torch.utils.data import DataLoader, get_worker_info
 from onward.errors import OnwardError
 from onward.stops import STOP_SIGNALS, held_back
 
+_T = TypeVar("_T")
+
 _PATIENCE_SEC = 0.5
 
 
-@contextlib.contextmanager
-def like_a_worker() -> Iterator[None]:
+def like_a_worker(action: Callable[..., _T], *arguments: Any) -> _T:
     """Workers compute on one thread, and the thread count changes the last bits of a sum."""
-    threads = torch.get_num_threads()
+    if (threads := torch.get_num_threads()) == 1:
+        return action(*arguments)
     torch.set_num_threads(1)
     try:
-        yield
+        return action(*arguments)
     finally:
         torch.set_num_threads(threads)
 

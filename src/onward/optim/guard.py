@@ -24,11 +24,13 @@ def _where(condition: Any, one: Any, other: Any) -> Any:
 
 class Guard:
     def __init__(self, spike_factor: float | None) -> None:
-        self._factor, self._counts = spike_factor, Counts()
+        self._factor = spike_factor
+        self._counts: tuple[Any, Any, Any, Any] = Counts()
+        self.skipped_last: bool | Tensor = False
 
-    def judge(self, norm: Tensor) -> bool | Tensor:
+    def judge(self, norm: float | Tensor) -> bool | Tensor:
         """Whether to skip the update whose gradient has this norm."""
-        value: Any = float(norm) if norm.is_cpu else norm.double()
+        value: Any = norm if isinstance(norm, float) else float(norm) if norm.is_cpu else norm.double()
         skipped, in_a_row, measured, usual = self._counts
         finite = good = value < math.inf
         if self._factor is not None:
@@ -38,7 +40,8 @@ class Guard:
             usual = _where(finite, usual + step * _where(measured < 1 / _FOLLOW, 1 / (measured + 1), _FOLLOW), usual)
             measured, good = measured + finite * 1, finite ^ spike
         bad: bool | Tensor = good ^ True
-        self._counts = Counts(skipped + bad * 1, (in_a_row + 1) * bad, measured, usual)
+        self.skipped_last = bad
+        self._counts = skipped + bad * 1, (in_a_row + 1) * bad, measured, usual
         return bad
 
     def read(self) -> Counts:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import RefusedError
+from onward.optim.kernels import choose_kernels, keep_kernels
 from onward.optim.schedules import WarmupSchedule
 
 _Settings = list[dict[str, Any]]  # Of each parameter group.
@@ -23,12 +24,15 @@ _ABSENT = object()
 
 
 class Stepper:
-    def __init__(self, name: str, optimizer: Optimizer, parameters: dict[str, torch.nn.Parameter]) -> None:
-        self.name, self.optimizer = name, optimizer
+    def __init__(
+        self, name: str, optimizer: Optimizer, parameters: dict[str, torch.nn.Parameter], rate_key: str
+    ) -> None:
+        self.name, self.optimizer, self.rate_key = name, optimizer, rate_key
         self.scheduler: Any = None
         self.interval: str | None = None
         self._parameters = parameters
         self._rewind_optimizer()
+        choose_kernels(optimizer)
         self._built = self._settings()
         self._built_schedule: Any = None
         self._steps = 0
@@ -137,6 +141,7 @@ class Stepper:
             for names, settings in zip(saved["groups"][known:], saved["settings"][known:], strict=True):
                 parameters = [self._parameters[name] for name in names if name in self._parameters]
                 self.optimizer.add_param_group({"params": parameters, **settings})
+        keep_kernels(self.optimizer, saved["settings"])
         self._load_tensors(saved)
         if steps is None:
             return

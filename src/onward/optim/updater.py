@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from onward.config.sections import TrainerConfig
 from onward.errors import ConfigError
+from onward.optim import kernels
 from onward.optim.groups import clipping_of
 from onward.optim.guard import BufferBackup, Guard
 from onward.optim.stepper import Stepper
@@ -17,10 +18,16 @@ from onward.shards import local
 
 logger = logging.getLogger(__name__)
 
+# Of the whole model's gradient, given this rank's part, the norm's type and whether it is for clipping.
+NormOf = Callable[[list[nn.Parameter], float, bool], float | Tensor | None]
+
 
 class Updater:
-    def __init__(self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device) -> None:
-        self.steppers = steppers
+    def __init__(
+        self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device, norm_of: NormOf
+    ) -> None:
+        self.steppers, self._norm_of = steppers, norm_of
+        self._scheduled = [stepper for stepper in steppers if stepper.scheduler is not None]
         groups = [group for stepper in steppers for group in stepper.optimizer.param_groups]
         self._max_norm, self._norm_type = clipping_of(groups, (config.clip_grad_norm, config.clip_grad_norm_type))
         self._parameters = list(model.parameters())
@@ -35,10 +42,17 @@ class Updater:
             self.scaler = torch.amp.GradScaler(device.type, **arguments)
         except (TypeError, AssertionError, ValueError) as error:
             raise ConfigError(f"trainer.grad_scaler_args: {error}; see torch.amp.GradScaler") from None
+        self._scales = self.scaler.is_enabled()
 
     def _with_gradients(self) -> list[nn.Parameter]:
-        groups = (group for stepper in self.steppers for group in stepper.optimizer.param_groups)
-        return list({each: None for group in groups for each in group["params"] if each.grad is not None})
+        """Each once, though a tied one may be in its group twice."""
+        found = {}
+        for stepper in self.steppers:
+            for group in stepper.optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        found[id(parameter)] = parameter
+        return list(found.values())
 
     def warn_of_idle_parameters(self) -> None:
         """Once of each that is trainable and in no optimizer."""
@@ -57,31 +71,48 @@ class Updater:
         """Make the gradients those of the weighted mean loss. Without a factor, nothing had any weight."""
         if factor is None:
             return self.clear_gradients()
-        if self.scaler.is_enabled():
+        if self._scales:
             factor = factor / self.scaler.scale(torch.ones((), device=self._probe.device))
-        return _multiply([each for each in self._parameters if each.grad is not None], factor)
+        return _multiply(self._parameters, factor)
 
-    def update(self, norm_of: Callable[[list[nn.Parameter], float], Tensor | None]) -> float | Tensor:
-        """Returns the gradient's norm before clipping. It is the same on all ranks, so they skip together."""
-        parameters = self._with_gradients()
-        if (norm := norm_of(parameters, self._norm_type)) is None:
-            return 0.0
-        self.buffers.restore(skip := self.guard.judge(norm))
+    def conform_gradients(self) -> None:
+        """A fused kernel would misread one that a callback has replaced by a tensor of another memory layout."""
+        for each in self._with_gradients():
+            if each.grad is not None and not each.grad.is_sparse and each.grad.stride() != each.stride():
+                each.grad = torch.empty_like(each).copy_(each.grad)
+
+    def update(self) -> dict[str, float | Tensor]:
+        """Returns what to log: the rates that it used, and the gradient's norm before clipping."""
+        parameters, values = self._with_gradients(), self._rates()
+        norm = self._norm_of(parameters, self._norm_type, self._max_norm is not None)
+        values["grad_norm"] = 0.0 if norm is None else norm
+        if norm is None:
+            return values
+        skip = self.guard.judge(norm)  # The norm is the same on all ranks, so they skip together.
+        if skip is not False:
+            self.buffers.restore(skip)
         if self._max_norm is not None:
-            _multiply(parameters, (self._max_norm / (norm + 1e-6)).clamp(max=1.0))
+            _multiply(parameters, torch.as_tensor(self._max_norm / (norm + 1e-6)).clamp(max=1.0))
         for stepper in self.steppers:
             optimizer: Any = stepper.optimizer
-            if isinstance(skip, Tensor) and getattr(optimizer, "_step_supports_amp_scaling", False):
-                optimizer.found_inf = skip.float()  # A fused kernel skips without a host sync.
+            if not isinstance(skip, bool) and kernels.is_fused(optimizer):
+                optimizer.found_inf = skip.float()  # It skips without a host sync.
                 self._step(optimizer)
                 del optimizer.found_inf
             elif not skip:
                 self._step(optimizer)
-        if self.scaler.is_enabled():
-            self._probe.grad = norm.to(self._probe, copy=True)
+        if self._scales:
+            self._probe.grad = torch.as_tensor(norm).to(self._probe, copy=True)
             self.scaler.unscale_(self._prober)
             self.scaler.update()
-        return norm
+        return values
+
+    def _rates(self) -> dict[str, float | Tensor]:
+        rates: dict[str, float | Tensor] = {}
+        for stepper in self.steppers:
+            if (rate := stepper.optimizer.param_groups[0].get("lr")) is not None:
+                rates[stepper.rate_key] = rate.clone() if isinstance(rate, Tensor) else rate
+        return rates
 
     def _step(self, optimizer: Any) -> None:
         """An optimizer's kernels take many tensors at once, but only ones that are cut among the same ranks."""
@@ -91,7 +122,7 @@ class Updater:
                 {**group, "params": part} for group in groups for part in _by_mesh(group["params"])
             ]
         try:
-            optimizer.step()
+            kernels.step(optimizer)
         finally:
             optimizer.param_groups = groups
 
@@ -99,11 +130,11 @@ class Updater:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def advance_schedules(self, interval: str, times: int = 1, score: float | None = None) -> None:
-        for stepper in self.steppers:
-            if stepper.interval == interval:
-                for _ in range(times):
-                    stepper.advance(score)
+    def advance_schedules(self, *, score: float | None = None, **passed: int) -> None:
+        """`passed` says how many of each interval have passed."""
+        for stepper in self._scheduled:
+            for _ in range(passed.get(stepper.interval or "", 0)):
+                stepper.advance(score)
 
 
 def _by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
@@ -114,6 +145,7 @@ def _by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 def _multiply(parameters: list[Any], factor: float | Tensor) -> None:
-    known = not isinstance(factor, Tensor) or factor.is_cpu
-    if parameters and not (known and factor == 1):
-        torch._foreach_mul_([local(each.grad) for each in parameters], factor)
+    if (isinstance(factor, float) or factor.is_cpu) and factor == 1:
+        return
+    if gradients := [local(each.grad) for each in parameters if each.grad is not None]:
+        torch._foreach_mul_(gradients, factor)

@@ -1,17 +1,20 @@
 """The layout of one process. Layouts of many override what differs."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import has_torch_function_unary
 
 from onward.config.sections import Config
 from onward.errors import ConfigError
 from onward.parallel.layers import layers_of, recomputing, wrap_forward
 from onward.parallel.shape import Shape
-from onward.parallel.tensors import norms_of
+from onward.parallel.tensors import norms_of, stacked
 from onward.parallel.world import World
 from onward.telemetry.names import Name
 from onward.telemetry.spans import timed_span
@@ -48,6 +51,7 @@ class Layout:
         # Of the ranks that see the same micro-batch, the one whose numbers count.
         self.speaks = self.stage == shape.stages - 1 and self.tensor_rank == 0
         self.elsewhere: set[str] = set()  # The model's keys that other stages have.
+        self._on_cpu = device.type == "cpu"
         self._undo = contextlib.ExitStack()
 
     def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
@@ -105,10 +109,15 @@ class Layout:
     def before_validation(self) -> None:
         pass
 
-    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float) -> Tensor | None:
-        """Over the whole model. None if it has no gradient."""
+    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float, clips: bool) -> Scalar | None:
+        """Over the whole model. None if it has no gradient. For clipping, it has the bits of `clip_grad_norm_`."""
         gradients: list[Any] = [each.grad for each in parameters]
-        return torch.linalg.vector_norm(norms_of(gradients, norm_type), norm_type) if gradients else None
+        if not gradients:
+            return None
+        norms = norms_of(gradients, norm_type)
+        if self._on_cpu and norm_type == 2 and not clips:  # Half the time of two more operators.
+            return math.hypot(*map(Tensor.item, norms))
+        return cast(Tensor, torch.linalg.vector_norm(stacked(norms), norm_type))
 
     def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
         """Of each scalar, over the micro-batches that have it. This waits for the device."""
@@ -120,8 +129,12 @@ class Layout:
 
 
 def backward(loss: Tensor) -> None:
+    """Of one real number. `Tensor.backward` would take 25 µs to check arguments that it is not given."""
     with timed_span(_BACKWARD):
-        loss.backward()
+        if type(loss) is Tensor and not has_torch_function_unary(loss):
+            _engine_run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, accumulate_grad=True)
+        else:
+            loss.backward()
 
 
 def weighted_sums(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:

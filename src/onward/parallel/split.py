@@ -182,7 +182,7 @@ class Split(ManyRanks):
             gradients = [_dense_gradient(each) for each in parameters if each in used]
             in_buckets(gradients, self._bucket_bytes, functools.partial(_sum_up, group=group, divisor=divisor))
 
-    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float) -> Tensor:
+    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float, clips: bool) -> Tensor:
         in_stage = self.shape.data * self.shape.tensor
         holders = [in_stage * (self.shape.stages if each in self._everywhere else 1) for each in parameters]
         gradients: list[Any] = [each.grad for each in parameters]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -29,13 +29,18 @@ def in_buckets(tensors: Iterable[Tensor], bucket_bytes: float, collective: Calla
             tensor.copy_(part.view(tensor.shape))
 
 
-def norms_of(gradients: list[Tensor], norm_type: float) -> Tensor:
-    """Of each, on the device of the first."""
+def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     # Half precision would overflow long before any gradient does.
-    wide = torch.float32 if all(each.dtype == torch.float16 for each in dense) else None
-    norms = torch._foreach_norm(dense, norm_type, dtype=wide)
-    return torch.stack([each.to(norms[0].device) for each in norms])
+    if dense[0].dtype == torch.float16 and all(each.dtype == torch.float16 for each in dense):
+        return torch._foreach_norm(dense, norm_type, dtype=torch.float32)
+    return torch._foreach_norm(dense, norm_type)
+
+
+def stacked(norms: Sequence[Tensor]) -> Tensor:
+    """On the device of the first."""
+    device = norms[0].device
+    return torch.stack([each if each.device == device else each.to(device) for each in norms])
 
 
 def global_norm(gradients: list[Tensor], holders: list[int], norm_type: float, device: torch.device) -> Tensor:
@@ -46,7 +51,7 @@ def global_norm(gradients: list[Tensor], holders: list[int], norm_type: float, d
             by_copies[count // shard_count(gradient)].append(part)
     total = torch.zeros((), dtype=torch.float64, device=device)
     for copies, parts in by_copies.items():
-        norms = norms_of(parts, norm_type).double()
+        norms = stacked(norms_of(parts, norm_type)).double()
         if norm_type == math.inf:
             total = torch.maximum(total, norms.nan_to_num(math.inf, math.inf).max())
         else:

@@ -7,6 +7,7 @@ from onward.errors import OnwardError, one_line
 from onward.runs.attempts import EndReason
 from onward.telemetry.attributes import Event
 from onward.telemetry.names import Name
+from onward.telemetry.recorder import clock
 from onward.telemetry.session import OFF, Session, active
 from onward.telemetry.settings import checked, count
 from onward.telemetry.spans import Span, is_failure
@@ -20,10 +21,10 @@ class Phase(Span):
 
     def __enter__(self) -> Self:
         self._in_block = True
-        return self._begin(None)
+        return self._begin_at(clock())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._finish(self._track.session.time_of(None), error)
+        self._finish(clock(), error)
 
     def _begin(self, msec: float | None) -> Self:
         return self._begin_at(active.session.time_of(msec))
@@ -178,9 +179,10 @@ class Iteration(Phase):
             self._track.iterations.extend((self._track.session.meter.iteration + 1, self._start, self._end))
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
+        start, end = self._times
         if error is not None:
-            session.meter.fail_iteration(*self._times)
-        elif update := session.meter.end_iteration(*self._times, self._samples):
+            session.meter.fail_iteration(start, end)
+        elif update := session.meter.end_iteration(start, end, self._samples):
             (find_open(Name.TRAINING_LOOP) or self)._emit("training_metrics_update", update, self._end)
 
 

@@ -125,7 +125,7 @@ def build_steppers(
             raise ConfigError("LBFGS evaluates the loss again within its step, which Onward does not; choose another")
         if as_built:
             rebind(optimizer, as_built, dict(model.named_parameters()))
-        steppers[name] = Stepper(name, optimizer, parameters)
+        steppers[name] = Stepper(name, optimizer, parameters, "lr" if name == SINGLE else f"lr_{name}")
     _check_shares(steppers, parameters)
     nodes = by_name(config.scheduler)
     for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():

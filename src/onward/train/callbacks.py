@@ -96,6 +96,7 @@ class Hooks:
         for name, callback in callbacks.items():
             _check(f"trainer.callbacks.{name}", callback)
         self._ctx, self.callbacks = ctx, callbacks
+        self.watch_iterations = False  # Some callback has a hook within an iteration.
         self._stateful = {name: each for name, each in callbacks.items() if hasattr(each, "state_dict")}
         self._listeners: dict[str, list[Callable[[Context], None]]] = {hook: [] for hook in _HOOKS}
         for callback in callbacks.values():
@@ -105,16 +106,20 @@ class Hooks:
         for hook in _HOOKS:
             if _overrides(callback, hook):
                 self._listeners[hook].append(getattr(callback, hook))
+                self.watch_iterations |= hook in _IN_ITERATION
 
     def mute(self, hook: str) -> None:
         self._listeners[hook].clear()
 
-    def fire(self, hook: str) -> None:
-        if listeners := self._listeners[hook]:
-            ctx = self._ctx
-            plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
-            for listener in listeners:
-                listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
+    def fire(self, hook: str) -> bool:
+        """Returns whether any callback has this hook."""
+        if not (listeners := self._listeners[hook]):
+            return False
+        ctx = self._ctx
+        plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
+        for listener in listeners:
+            listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
+        return True
 
     def fire_in_pass(self, hook: str, number: int, batch: Any, output: Any = None) -> None:
         """The micro-batch's own randomness is under way, and is put back."""
@@ -128,10 +133,6 @@ class Hooks:
                         listener(ctx)
             finally:
                 ctx.batch = ctx.output = None
-
-    @property
-    def watch_iterations(self) -> bool:
-        return any(self._listeners[hook] for hook in _IN_ITERATION)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._stateful.items()}

@@ -26,12 +26,12 @@ class FlopCounter:
         self._pulse = pulse
         self._compilations: int | None = None  # When the profiler started, while it runs.
         self._samples = self._tries = 0
-        self._wanted, self._warm = True, False
+        self.wanted, self._warm = True, False
 
     def start(self, samples: int) -> None:
         """Before the forward pass of a micro-batch."""
         warm, self._warm = self._warm, True  # The first pass is the one that compiles.
-        if self._wanted and warm and samples and not _user_profiles():
+        if self.wanted and warm and samples and not _user_profiles():
             quiet = "KINETO_LOG_LEVEL" not in os.environ  # Or it prints a line at each start and stop.
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")
             try:
@@ -39,7 +39,7 @@ class FlopCounter:
                 self._samples, self._compilations = samples, self._pulse.compilations
             except Exception:
                 logger.debug("cannot count FLOPs", exc_info=True)
-                self._wanted = False
+                self.wanted = False
             finally:
                 if quiet:
                     del os.environ["KINETO_LOG_LEVEL"]
@@ -49,11 +49,11 @@ class FlopCounter:
         before, self._compilations = self._compilations, None
         if before is None:
             return None
-        self._tries, self._wanted = self._tries + 1, False
+        self._tries, self.wanted = self._tries + 1, False
         try:
             events = torch._C._autograd._disable_profiler().events()
             if self._pulse.compilations != before:  # A compilation traces operators too.
-                self._wanted = self._tries < _MOST_TRIES
+                self.wanted = self._tries < _MOST_TRIES
                 return None
             return _total(events) / self._samples or None
         except Exception:

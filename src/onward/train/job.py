@@ -36,7 +36,7 @@ from onward.train.logbook import Logbook
 from onward.train.metrics import Metrics
 from onward.train.parts import build_part
 from onward.train.plateau import Plateau
-from onward.train.pulse import Pulse
+from onward.train.pulse import Phase, Pulse
 from onward.train.sizes import Sizes
 from onward.train.step import Step
 from onward.train.stopping import Stopper
@@ -79,7 +79,7 @@ class Job:
             graph = trainer.build_graph(config, self.model)
         with telemetry.optimizer_init():
             steppers = build_steppers(trainer, config, self.model, as_built, bool(self.evaluation_feeds["val"]))
-            self.updater = Updater(config.trainer, steppers, self.model, device)
+            self.updater = Updater(config.trainer, steppers, self.model, device, layout.gradient_norm)
         self.updater.clear_gradients()  # A ready-made model may come with some.
         self.switches = Switches(self.model)
         self.ema: Ema | None = None
@@ -87,6 +87,7 @@ class Job:
             self.ema = Ema(config.trainer.ema, parameters_of(self.model), [stepper.optimizer for stepper in steppers])
         self.checkpointer = build_checkpointer(config.checkpoint.type)
         self.used_permissions: set[str] = set()  # Options that have let a misfit pass, and will not again.
+        self._begun = 0  # Iterations, in this attempt.
         self.origin = 0  # The iteration at which the run began.
         self.ctx = Context(
             config=config,
@@ -111,6 +112,12 @@ class Job:
         self.metrics, self.plateau = Metrics(config.metrics, layout), Plateau()
         self.frozen = FrozenWeights(self.model, layout.world, leaves_out=not config.checkpoint.save_frozen)
         self.validations = Validations(owed=not config.trainer.skip_first_validation)
+
+    def begin_iteration(self) -> None:
+        # The first two start the loader, compile and count FLOPs.
+        self.pulse.enter(Phase.ITERATION if self._begun >= 2 else Phase.SLOW_ITERATION, self.ctx.iteration + 1)
+        self._begun += 1
+        self.logbook.begin_iteration()
 
     @property
     def finished(self) -> bool:

@@ -65,7 +65,8 @@ class Logbook:
         self._unread.update(values)
 
     def note_outcome(self, outcome: Outcome) -> None:
-        (self._outcomes if self._layout.world.size == 1 else self._own).append(outcome._replace(loss=None))
+        kept = Outcome(None, outcome.weight, outcome.scalars)
+        (self._outcomes if self._layout.world.size == 1 else self._own).append(kept)
 
     def reduce(self) -> None:
         """Make the step's values the means over all ranks. A collective, so reading values never has to be one."""

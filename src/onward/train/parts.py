@@ -15,9 +15,8 @@ from onward.config.sections import Config
 from onward.data.loaders import empty
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError, OnwardError, one_line
-from onward.optim.adamw import AdamW
 
-SINGLE = "default"  # The name of an optimizer that the config gives none.
+SINGLE = "default"  # The name of an optimizer or a loader that the config gives none.
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _EXAMPLES = {
@@ -96,9 +95,6 @@ def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
     call = Call(node, path)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     given: dict[str, Any] = {"model": model} if "model" in call.named and "model" not in node else {}
-    stock = call.target in (torch.optim.Adam, torch.optim.AdamW, AdamW)
-    if stock and not {"fused", "foreach"} & node.keys() and all(_fusable(each) for each in trainable):
-        given["fused"] = True  # Quicker, and it can skip an update without a host sync.
     if "params" in node:
         if is_lazy(inner := node["params"]) and "model" in Call(inner, f"{path}.params").named:
             given["params"] = build_part(inner, f"{path}.params", model=model)
@@ -109,10 +105,6 @@ def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
     if "params" in given and hasattr(model, "_onward_split"):  # A stage may have none of them.
         given["params"] = list(given["params"]) or [{"params": []}]
     return build_part({**node, "_partial_": False}, path, **given)
-
-
-def _fusable(parameter: nn.Parameter) -> bool:
-    return parameter.is_cuda and parameter.is_floating_point()
 
 
 def build_scheduler(node: Any, path: str, optimizer: Any, max_iter: int | None) -> Any:

@@ -49,8 +49,10 @@ class Display:
         pace = f"{rate:.1f} it/s" if rate >= 1 else f"{1 / rate:.1f} s/it"
         return f"{pace}, {timedelta(seconds=round(min((self._max_iter - iteration) / rate, 1e9)))} left"
 
-    def iteration(self, iteration: int, row: dict[str, float]) -> None:
-        """`row` is empty unless the iteration was logged."""
+    def iteration(self, iteration: int, row: dict[str, float] | None) -> None:
+        """There is a `row` if the iteration was logged."""
+        if not row and self._began and self._bar is None:
+            return
         now = time.perf_counter()
         self._began = self._began or (iteration, now)
         if row:

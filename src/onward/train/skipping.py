@@ -19,7 +19,7 @@ class Skips:
     def look(self, logging_now: bool) -> bool:
         """Returns whether this iteration was skipped. A GPU is asked only when logging waits for it anyway."""
         job = self._job
-        if not logging_now and job.ctx.device.type != "cpu":
+        if not logging_now and job.updater.guard.skipped_last is not True:
             return False
         counts = job.updater.guard.read()
         new, self._known = counts.skipped > self._known, counts.skipped

@@ -31,6 +31,7 @@ class Step:
         self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout, hooks: Hooks
     ) -> None:
         self._ctx, self.get_batch, self._layout, self._hooks = ctx, get_batch, layout, hooks
+        self._gpu = ctx.device if ctx.device.type == "cuda" else None
         self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
         self.function = None if ctx.config.step is None else _users_function(ctx.config.step, ctx.model, ctx.device)
@@ -43,13 +44,17 @@ class Step:
 
     def train(self, batch: MicroBatch, number: int) -> Outcome:
         outcome, _ = self._call(self._training, batch, Purpose.FORWARD, number)
-        if outcome.loss is None:
+        loss, weight, scalars = outcome
+        if loss is None:
             raise ConfigError("the step gave no loss; return a loss tensor, or a mapping with one under 'loss'")
-        if not outcome.loss.requires_grad and float(outcome.weight):
+        if not loss.requires_grad and float(weight):
             raise ConfigError(
                 "the step's loss depends on no trainable parameter; do not detach it or compute it under no_grad"
             )
-        return _infectious(outcome)
+        # A loss that is not finite can have a finite gradient. All ranks learn of it through one that is not.
+        if isinstance(value := scalars["loss"], float):
+            return outcome if math.isfinite(value) or not weight else Outcome(loss * math.nan, weight, scalars)
+        return Outcome(loss * torch.where(value.isfinite() | (weight == 0), 1.0, math.nan), weight, scalars)
 
     def evaluate(self, kind: str, batch: MicroBatch, number: int) -> tuple[Outcome, Any]:
         """Also returns what the step did."""
@@ -67,29 +72,23 @@ class Step:
 
     def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> tuple[Outcome, Any]:
         ctx = self._ctx
-        plant(self._seed, purpose, number, device=ctx.device)
+        plant(self._seed, purpose, number, 0, self._gpu)
         data = self.get_batch(batch.data, ctx.device)
         if self._channels_last:
             data = tree_map_only(Tensor, _channels_last, data)
         logged = ctx._logbook.in_step = {}
         try:
-            self._hooks.fire_in_pass("on_before_forward", number, data)
-            with self.autocast():
+            if self._dtype is None and not self._hooks.watch_iterations:
                 output = function(ctx.model, data, ctx)
-            self._hooks.fire_in_pass("on_after_forward", number, data, output)
+            else:
+                self._hooks.fire_in_pass("on_before_forward", number, data)
+                with self.autocast():
+                    output = function(ctx.model, data, ctx)
+                self._hooks.fire_in_pass("on_after_forward", number, data, output)
         finally:
             ctx._logbook.in_step = None
         outcome = _outcome(output, batch.samples, logged)
         return outcome if batch.counts else outcome._replace(weight=0.0), output
-
-
-def _infectious(outcome: Outcome) -> Outcome:
-    """A loss that is not finite can have a finite gradient. All ranks learn of it through one that is not."""
-    loss, weight, value = outcome.loss, outcome.weight, outcome.scalars["loss"]
-    assert loss is not None
-    if isinstance(value, Tensor):
-        return outcome._replace(loss=loss * torch.where(value.isfinite() | (weight == 0), 1.0, math.nan))
-    return outcome if math.isfinite(value) or not weight else outcome._replace(loss=loss * math.nan)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -169,6 +168,9 @@ def _class_names(value: object) -> list[str]:
 
 
 def _outcome(output: Any, samples: int, scalars: dict[str, Scalar]) -> Outcome:
+    if type(output) is Tensor and output.is_cpu and not output.ndim and type(value := output.item()) is float:
+        scalars["loss"] = value
+        return Outcome(output, float(samples), scalars)
     if isinstance(output, tuple) and len(output) == 2:
         if isinstance(output[0], Tensor) and not output[0].ndim and output[0].requires_grad:
             raise ConfigError(

@@ -46,7 +46,8 @@ class Stopper:
         return self.grant(*self._world.agree(*self._wishes(batch_sec, requested=False)))
 
     def _wishes(self, next_sec: float, requested: bool) -> tuple[bool, ...]:
-        late = self.progressed and self._seconds_left() < next_sec + 2 * self.save_sec + self._exit_sec
+        limit = self._limit if self.progressed else None
+        late = limit is not None and limit.seconds_left() < next_sec + 2 * self.save_sec + self._exit_sec
         return self._signals.received is not None, requested, late
 
     def grant(self, signalled: bool, requested: bool, late: bool) -> bool:
@@ -55,11 +56,8 @@ class Stopper:
             self.reason = "signal" if signalled else "requested" if requested else "time_limit" if late else None
         return self.reason is not None
 
-    def _seconds_left(self) -> float:
-        return float("inf") if self._limit is None else self._limit.seconds_left()
-
     def warn_of_overrun(self) -> None:
-        if self._limit and (over := -self._seconds_left()) > 0:
+        if self._limit and (over := -self._limit.seconds_left()) > 0:
             logger.warning(
                 "this attempt overran %s by %.1f s, because each attempt starts up, "
                 "makes some progress and saves; give it more time",

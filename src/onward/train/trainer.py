@@ -19,6 +19,7 @@ from onward.train.instruments import check_telemetry
 from onward.train.launch import Launch
 from onward.train.scoring import evaluate_only
 
+_CPU = torch.device("cpu")
 _BUILDERS = {
     "model": "build_model",
     "optimizer": "build_optimizer",
@@ -130,4 +131,4 @@ class Trainer:
     @classmethod
     def get_batch(cls, batch: Any, device: torch.device) -> Any:
         """What the step is given for a micro-batch from the loader."""
-        return batch if device.type == "cpu" else to_device(batch, device)
+        return batch if device == _CPU else to_device(batch, device)

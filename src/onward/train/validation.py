@@ -48,7 +48,7 @@ def _note_done(job: Job, kind: str, scores: Scores) -> None:
     validations.owed, validations.last_iteration = False, iteration
     if iteration > 0:
         validations.count += 1
-        job.updater.advance_schedules("validation", score=_watched_score(job, scores))
+        job.updater.advance_schedules(validation=1, score=_watched_score(job, scores))
 
 
 def _scores(job: Job, kind: str) -> Scores | None:

@@ -1,0 +1,68 @@
+"""The quickest way to an optimizer's update: its fused kernel, and none of the bookkeeping that nobody reads."""
+
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from onward.optim.adamw import AdamW
+from onward.shards import local
+
+# The fused SGD and Adagrad refuse sparse gradients, and SGD also a parameter whose first gradient comes late.
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
+
+
+def choose_kernels(optimizer: Any) -> None:
+    """The fused one, for each group for which the user has chosen none. It can also skip without a host sync."""
+    if type(optimizer) in _FUSABLE and not optimizer.state and not hasattr(optimizer, "_onward_free"):
+        groups = enumerate(optimizer.param_groups)
+        optimizer._onward_free = [index for index, each in groups if _is_free(each)]
+        for index in optimizer._onward_free:
+            optimizer.param_groups[index]["fused"] = True
+
+
+def keep_kernels(optimizer: Any, saved: list[dict[str, Any]]) -> None:
+    """Kernels differ in their last bits, so a run that has done without the fused one goes on without it."""
+    if not all(each.get("fused") for each in saved[: len(optimizer.param_groups)]):
+        for index in getattr(optimizer, "_onward_free", ()):
+            optimizer.param_groups[index]["fused"] = saved[index].get("fused") if index < len(saved) else None
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """Whether it skips its update when it has a `found_inf` of 1."""
+    if type(optimizer) in _FUSABLE:
+        return all(group["fused"] for group in optimizer.param_groups)
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def _is_free(group: dict[str, Any]) -> bool:
+    unchosen = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+    return unchosen and all(_is_fusable(local(each)) for each in group["params"])
+
+
+def _is_fusable(weight: torch.Tensor) -> bool:
+    plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout == torch.strided
+    dense = plain and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+    return dense and weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
+
+
+def step(optimizer: Any) -> None:
+    """torch wraps each `step` to run hooks and to mark it for profilers, which takes 30 µs even with neither."""
+    own = type(optimizer).step
+    patched = vars(optimizer).get("step")  # A scheduler's patch only notes the call.
+    if (
+        type(optimizer).__module__.startswith("torch.optim.")
+        and (patched is None or (getattr(patched, "__wrapped__", None) is own and _is_schedulers(patched)))
+        and own.__code__.co_qualname.startswith("Optimizer.profile_hook_step")
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or profiler._is_profiler_enabled)
+    ):
+        own.__wrapped__(optimizer)
+    else:
+        optimizer.step()
+
+
+def _is_schedulers(patch: Any) -> bool:
+    return hasattr(patch, "_wrapped_by_lr_sched")

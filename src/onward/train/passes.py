@@ -1,0 +1,70 @@
+"""An iteration's forward and backward passes: from this rank's micro-batches to whole gradients."""
+
+from onward.data.feed import Batches
+from onward.parallel.layout import Outcome, Work
+from onward.telemetry.names import Name
+from onward.telemetry.session import active
+from onward.telemetry.spans import timed_span
+from onward.train.accord import Accord
+from onward.train.flops import FlopCounter
+from onward.train.job import Job
+
+_DATA_LOADING = Name.DATA_LOADING.value
+_FORWARD = Name.MODEL_FORWARD.value
+
+
+class Passes:
+    _batches: Batches
+
+    def __init__(self, job: Job, accord: Accord) -> None:
+        self._job, self._accord, self._ranks = job, accord, job.layout.shape.data
+        self._first = self._samples = 0  # The number of this rank's first micro-batch, and all ranks' samples so far.
+        counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
+        self._flops = FlopCounter(job.pulse) if counts else None
+        scaler = job.updater.scaler
+        self._work = Work(
+            forward=self._forward,
+            passes=job.sizes.micro_batches // self._ranks,
+            scale=scaler.scale if scaler.is_enabled() else None,
+            nominal_weight=job.sizes.global_batch or job.sizes.micro_batches,
+            reseed=lambda index, stage: job.step.reseed(self._first + index * self._ranks, stage),
+        )
+
+    def run(self, batches: Batches) -> int:
+        """Leaves the gradients of the global batch's weighted mean loss. Returns how many samples that had."""
+        job = self._job
+        self._batches, self._samples = batches, 0
+        self._first = job.ctx.iteration * job.sizes.micro_batches + job.layout.data_rank
+        job.updater.buffers.take()
+        try:
+            factor = job.layout.accumulate(self._work)
+        finally:
+            if self._flops is not None:
+                self._note_flops(self._flops)
+        job.feed.settle()
+        job.pulse.beat()
+        job.updater.unscale(factor)
+        if job.hooks.watch_iterations:  # They may read this iteration's values, on any one rank.
+            job.logbook.reduce()
+        return self._samples
+
+    def _forward(self, index: int) -> Outcome:
+        job, last = self._job, index == self._work.passes - 1
+        with timed_span(_DATA_LOADING):
+            batch = next(self._batches)
+        job.pulse.beat()
+        self._samples += batch.samples * self._ranks
+        if last and self._flops is not None:
+            self._flops.start(batch.samples)
+        with timed_span(_FORWARD):
+            outcome = job.step.train(batch, self._first + index * self._ranks)
+        job.logbook.note_outcome(outcome)
+        if last and self._accord.asks_early:
+            self._accord.ask_early()
+        return outcome
+
+    def _note_flops(self, counter: FlopCounter) -> None:
+        if flops := counter.stop():
+            active.session.settings.values["flops_per_sample"] = flops
+            active.session.meter.read_facts()
+        self._flops = counter if counter.wanted else None

@@ -1,0 +1,27 @@
+"""Which iterations get a row in the journal, and showing it."""
+
+from onward.train.job import Job
+from onward.train.progress import Display
+from onward.train.skipping import Skips
+
+
+class Scribe:
+    def __init__(self, job: Job) -> None:
+        self.display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
+        self._job, self._skips, self._every = job, Skips(job), job.ctx.config.trainer.logging_iter
+
+    def log_if_due(self) -> None:
+        """At the end of an iteration."""
+        job, book, iteration = self._job, self._job.logbook, self._job.ctx.iteration
+        periodic = iteration % self._every == 0
+        if periodic and job.hooks.callbacks:  # One may have unfrozen some.
+            job.updater.warn_of_idle_parameters()
+        scheduled = periodic or job.validations.owed or job.finished
+        if self._skips.look(scheduled) or scheduled:
+            book.due = True
+            book.reduce()
+        self.display.iteration(iteration, book.write() if book.due else None)
+
+    def log_scores(self, scores: dict[str, float], what: str) -> None:
+        self._job.logbook.write()
+        self.display.validation(self._job.ctx.iteration, scores, what)

@@ -1,0 +1,48 @@
+"""When the loop validates and tests, and what follows from the scores."""
+
+from onward.config.units import Period
+from onward.train.job import Job
+from onward.train.monitor import Monitor
+from onward.train.saving import Saver
+from onward.train.scribe import Scribe
+from onward.train.validation import evaluate
+
+_DELAY = 10  # Iterations, for skip_first_validation="delay".
+
+
+class Validator:
+    def __init__(self, job: Job, saver: Saver, scribe: Scribe) -> None:
+        config = job.ctx.config.trainer
+        self._job, self._saver, self._scribe, self._monitor = job, saver, scribe, Monitor(job)
+        self._every = None if config.validation_iter is None else Period.parse(config.validation_iter)
+        self._delayed = job.origin + _DELAY if config.skip_first_validation == "delay" else None
+
+    def note_iteration(self, epoch_before: int) -> None:
+        job, ctx = self._job, self._job.ctx
+        if job.evaluation_feeds["val"]:
+            periodic = self._every is not None and self._every.fires(ctx.iteration, epoch_before, ctx.epoch)
+            job.validations.owed = periodic or job.finished or ctx.iteration == self._delayed
+
+    def catch_up(self) -> None:
+        """A validation that a stop had cut off counts as this attempt's progress; that before training does not."""
+        job = self._job
+        job.stopper.progressed = self.validate_if_owed() and not job.validations.owed and job.ctx.iteration > 0
+
+    def validate_if_owed(self) -> bool:
+        """Returns whether one was owed. If a stop cuts it off, it still is."""
+        job, owed = self._job, self._job.validations.owed
+        if owed and (scores := evaluate(job, "val")) is not None:
+            self._scribe.log_scores(scores, "validation")
+            self._saver.note_validation()
+            if complaint := self._monitor.note_validation():
+                if job.stopper.progressed:
+                    self._saver.save_and_wait()
+                raise complaint
+        elif job.logbook.due:  # A callback has logged since the last row.
+            job.logbook.write()
+        return owed
+
+    def test_if_owed(self) -> None:
+        if self._job.owes_test and (scores := evaluate(self._job, "test")) is not None:
+            self._scribe.log_scores(scores, "test")
+            self._saver.changed = True
