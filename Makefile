@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-examples test-services lint
+.PHONY: bench soak demo test test-examples test-services lint
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,12 @@ test-examples: .venv/.dev
 # Needs Slurm, and SeaweedFS's `weed` on the PATH; docs/development.md says how to get them.
 test-services: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m services
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/bench.py
+
+soak: .venv/.dev
+	$(BIN)/python benchmarks/soak.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

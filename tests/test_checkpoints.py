@@ -113,10 +113,12 @@ def test_fifty_kills_at_random_moments():
         return config
 
     train(make("warm-up", 2))
-    moments = random.Random(0)
+    began = time.perf_counter()
+    exit_code(in_a_child(lambda: train(make("timed", 6))))
+    moments, latest = random.Random(0), max(0.4, 1.5 * (time.perf_counter() - began))  # A busy machine starts slowly.
     for _ in range(50):
         child = in_a_child(lambda: train(make("job", 10**6)))
-        time.sleep(moments.uniform(0, 0.4))
+        time.sleep(moments.uniform(0, latest))
         os.kill(child, signal.SIGKILL)
         assert exit_code(child) == -signal.SIGKILL
     length = report("job")["iteration"] + 3

@@ -1,0 +1,91 @@
+"""`make bench`: what Onward costs beside a hand-written loop and its peers, in one table.
+
+    python benchmarks/bench.py [iterations] [gpt] [launch] [resumes] [commands]
+
+Each figure is the median over the rounds of a ratio within one round. docs/benchmarks.md has the method.
+"""
+
+import statistics
+import sys
+from typing import NamedTuple
+
+import iterations
+import processes
+import resumes
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+COLUMNS = ("Onward", *processes.PEERS)
+
+
+class Row(NamedTuple):
+    measure: str
+    most: float | None
+    times: dict[str, list[float]]
+    baseline: str = "by hand"
+    ours: str = "Onward"
+
+    def ratio(self, side):
+        return statistics.median(a / b for a, b in zip(self.times[side], self.times[self.baseline], strict=True))
+
+    @property
+    def missed(self):
+        return self.most is not None and self.ratio(self.ours) > self.most
+
+    def cells(self):
+        seconds = statistics.median(self.times[self.baseline])
+        ratios = [f"{self.ratio(side):.2f}" if side in self.times else "" for side in (self.ours, *processes.PEERS)]
+        target = "" if self.most is None else f"{self.most:.2f}{' MISSED' * self.missed}"
+        return self.measure, f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms", target, *ratios
+
+
+def of_iterations():
+    same, compare = iterations.TORCHS_DEFAULT_KERNEL, iterations.compare
+    yield Row("MLP iteration, same optimizer and DataLoader", 1.10, compare(iterations.loader, same))
+    yield Row("MLP iteration, same optimizer, ready batches", 1.15, compare(iterations.ready_made, same))
+    yield Row("MLP iteration, default optimizers, ready batches", 0.90, compare(iterations.ready_made, {}))
+    yield Row("MLP iteration, default optimizers, DataLoader", 0.90, compare(iterations.loader, {}))
+
+
+def of_gpt():
+    times = processes.whole_gpt(rounds=1)
+    yield Row("gpt, whole process", 0.95, times)
+    yield Row("gpt, against a script without the fused AdamW", None, times, "by hand, not fused")
+
+
+def of_launch():
+    yield Row("Launch to first iteration, resumed", 1.25, processes.resumed_gpt(rounds=5))
+
+
+def of_resumes():
+    times = resumes.compare(rounds=25)
+    yield Row("Resume at iteration 1,000,000 ÷ at 10", 1.2, times, "near", "far")
+    yield Row("Resume in 10⁹ samples ÷ in 1,000", 1.2, times, "near", "huge")
+
+
+def of_commands():
+    times = processes.quick_commands(rounds=9)
+    yield Row("onward --help ÷ import torch", 0.3, times, "import torch", "help")
+    yield Row("onward report of the demo ÷ import torch", 0.3, times, "import torch", "report")
+
+
+PARTS = {
+    "iterations": of_iterations,
+    "gpt": of_gpt,
+    "launch": of_launch,
+    "resumes": of_resumes,
+    "commands": of_commands,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"{unknown.pop()} is no part of the benchmark; choose among {', '.join(PARTS)}")
+    table, rows = Table("Measure", "Baseline", "At most", *COLUMNS, box=box.MARKDOWN), []
+    for part in sys.argv[1:] or PARTS:
+        print(f"measuring {part}", file=sys.stderr)
+        rows += PARTS[part]()
+    for row in rows:
+        table.add_row(*row.cells())
+    Console(width=130, markup=False, highlight=False).print(table)
+    sys.exit(any(row.missed for row in rows))
