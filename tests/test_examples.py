@@ -198,6 +198,18 @@ def test_one_callback_gives_hugging_faces_trainer_the_ledger(base):
     assert {row["iteration"]: row["val_loss"] for row in history("job") if "val_loss" in row} == logged
 
 
+def test_only_hugging_faces_own_prefix_is_renamed():
+    from transformers import TrainerState, TrainingArguments
+
+    from onward.integrations.transformers import TelemetryCallback
+
+    callback, given = TelemetryCallback(), (TrainingArguments("job", use_cpu=True, report_to=[]), TrainerState(), None)
+    callback.on_train_begin(*given)
+    callback.on_log(*given, logs={"retrieval_loss": 1.0, "eval_retrieval_loss": 2.0})
+    callback.on_train_end(*given)
+    assert history("job") == [{"iteration": 0, "retrieval_loss": 1.0, "val_retrieval_loss": 2.0}]
+
+
 def test_under_fsdp_one_rank_may_generate_alone(base):
     Path("writes.py").write_text(f"""
 import sys; sys.path.insert(0, {str(EXAMPLES)!r})

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 import time
 from typing import Any
 
@@ -18,12 +19,15 @@ except ImportError as error:
 
 __all__ = ["TelemetryCallback"]
 
-_RENAMED = {"learning_rate": "lr"}
 _TOTALS = ("_runtime", "_per_second", "total_flos", "train_loss")
 
 
 def _now() -> float:
     return time.time_ns() / 1e6
+
+
+def _our_name(key: str) -> str:
+    return "lr" if key == "learning_rate" else re.sub("^eval_", "val_", key)
 
 
 class TelemetryCallback(TrainerCallback):
@@ -60,12 +64,8 @@ class TelemetryCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **given: Any) -> None:
         if self._since is not None:
-            values = {
-                key: each
-                for key, each in (logs or {}).items()
-                if isinstance(each, numbers.Real) and not key.endswith(_TOTALS)
-            }
-            telemetry.log({_RENAMED.get(key, key.replace("eval_", "val_", 1)): each for key, each in values.items()})
+            values = {key: each for key, each in (logs or {}).items() if isinstance(each, numbers.Real)}
+            telemetry.log({_our_name(key): each for key, each in values.items() if not key.endswith(_TOTALS)})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._since is not None and find_open(Name.VALIDATION_LOOP) is None:
