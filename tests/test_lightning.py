@@ -130,6 +130,7 @@ def test_what_is_refused_leaves_nothing(trainer, config, words):
 @pytest.mark.parametrize("async_save", [False, True])
 def test_resuming_passes_over_what_is_unfinished_or_damaged_and_keeps_the_ranking(async_save):
     params = {"save_top_k": 2, "async_save": async_save, "filename": "{step}"}
+    torch.manual_seed(0)  # From some first weights, the score does not improve at each validation.
     fit(17, params=params)
     assert sorted(saved().values()) == [10, 15, 17]
     Path("run/checkpoints/step=99-last.ckpt").write_bytes(b"torn")
