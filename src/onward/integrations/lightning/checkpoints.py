@@ -18,14 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from onward import telemetry
 from onward.errors import ConfigError
+from onward.integrations.lightning.callbacks import callbacks_of, stop_reason
 from onward.integrations.lightning.config import CallbackParams, duration_of
 from onward.integrations.lightning.shelf import LAST, Shelf, marker_of
 from onward.telemetry.session import active
-
-
-def is_stopping(trainer: pl.Trainer) -> bool:
-    """Whether a time limit or a signal is ending this fit."""
-    return any(getattr(each, "end_reason", None) for each in getattr(trainer, "callbacks", []))
 
 
 class SafeCheckpoint(ModelCheckpoint):
@@ -116,7 +112,7 @@ class SafeCheckpoint(ModelCheckpoint):
             )
         if due:
             self._keep(trainer)
-        if is_stopping(trainer):
+        if stop_reason(trainer):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer), always=True)
             self._training = False  # Later hooks would save a cut-off epoch as complete.
 
@@ -153,7 +149,7 @@ class SafeCheckpoint(ModelCheckpoint):
         self._training, self._has_ended = False, True
         self._wait()
         trainer.strategy.barrier()
-        if getattr(trainer, "fast_dev_run", False) or is_stopping(trainer):
+        if getattr(trainer, "fast_dev_run", False) or stop_reason(trainer):
             return
         if self._params.save_best_model and self.best_model_path:
             trainer.strategy.load_model_state_dict(
@@ -165,9 +161,8 @@ class SafeCheckpoint(ModelCheckpoint):
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Lightning skips the end of a run that was finished already, which must leave the same model."""
         if not self._has_ended and trainer.global_step:
-            for callback in getattr(trainer, "callbacks", []):
-                if isinstance(callback, WeightAveraging):
-                    callback.on_train_end(trainer, pl_module)
+            for callback in callbacks_of(trainer, WeightAveraging):
+                callback.on_train_end(trainer, pl_module)
             self.on_train_end(trainer, pl_module)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
@@ -188,13 +183,11 @@ class SafeCheckpoint(ModelCheckpoint):
                 save_file(tensors, folder / f"{self._name}.safetensors", metadata={"format": "pt"})
 
     def _free_path(self, trainer: pl.Trainer, candidates: dict[str, Tensor], ending: str) -> str:
-        stem = self.format_checkpoint_name({self.monitor or "": torch.tensor(torch.nan), **candidates}).removesuffix(
-            ".ckpt"
-        )
-        paths = (Path(f"{stem}{f'-v{n}' * (n > 0)}{ending}") for n in itertools.count())
-        return trainer.strategy.broadcast(
-            str(next(each for each in paths if not marker_of(each).exists() and not each.exists()))
-        )
+        values = {self.monitor or "": torch.tensor(torch.nan), **candidates}
+        stem = self.format_checkpoint_name(values).removesuffix(".ckpt")
+        paths = (Path(f"{stem}-v{n}{ending}" if n else stem + ending) for n in itertools.count())
+        free = next(each for each in paths if not marker_of(each).exists() and not each.exists())
+        return trainer.strategy.broadcast(str(free))
 
     def _get_metric_interpolated_filepath_name(
         self, monitor_candidates: dict[str, Tensor], trainer: pl.Trainer, del_filepath: str | None = None
@@ -205,10 +198,8 @@ class SafeCheckpoint(ModelCheckpoint):
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor], always: bool = False
     ) -> None:
         if (self.save_last or always) and self._last_step != trainer.global_step:
-            self._last_step, self.last_model_path = (
-                trainer.global_step,
-                self._free_path(trainer, monitor_candidates, LAST),
-            )
+            self._last_step = trainer.global_step
+            self.last_model_path = self._free_path(trainer, monitor_candidates, LAST)
             self._save_checkpoint(trainer, self.last_model_path)
             for path in (*self._lasts, *self._surplus):
                 self._remove_checkpoint(trainer, path)

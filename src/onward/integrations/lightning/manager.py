@@ -10,6 +10,7 @@ from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from onward.errors import ConfigError, RefusedError, missing_extra
+from onward.integrations.lightning.callbacks import callbacks_of
 from onward.integrations.lightning.checkpoints import SafeCheckpoint
 from onward.integrations.lightning.config import ExpManagerConfig, read_config
 from onward.integrations.lightning.records import Records, StepTiming, start_records
@@ -39,13 +40,13 @@ def exp_manager(trainer: pl.Trainer, cfg: Any = None) -> Path:
     start = own or config.resume_from_checkpoint
     if start and "://" not in str(start) and not Path(start).exists():
         raise RefusedError(f"resume_from_checkpoint={start} does not exist; correct it")
-    callbacks = [*_callbacks(config, folder, saves, resumes=own is not None), *getattr(trainer, "callbacks", [])]
+    callbacks = [*_callbacks(config, folder, saves, resumes=own is not None), *callbacks_of(trainer)]
     made_loggers = _loggers(config, folder)
     if trainer.is_global_zero:
         start_records(folder)
-    vars(trainer)["callbacks"] = sorted(
-        callbacks, key=lambda each: isinstance(each, Checkpoint) + isinstance(each, ExitIfPreempted)
-    )
+    # Lightning calls checkpoints after the others, and the exit must come after those.
+    callbacks.sort(key=lambda each: (isinstance(each, Checkpoint), isinstance(each, ExitIfPreempted)))
+    vars(trainer)["callbacks"] = callbacks
     trainer.loggers, vars(trainer)["_default_root_dir"] = [*made_loggers, *trainer.loggers], str(folder)
     vars(trainer)["fit"] = ResumingFit(trainer, Shelf(saves), config, start)
     return folder
@@ -56,8 +57,7 @@ def _check_trainer(trainer: Any, config: ExpManagerConfig) -> None:
         raise ConfigError(
             f"exp_manager got a {type(trainer).__module__}.{type(trainer).__name__}; give a lightning.Trainer"
         )
-    callbacks = getattr(trainer, "callbacks", [])
-    if any(isinstance(each, TelemetryCallback) for each in callbacks):
+    if callbacks_of(trainer, TelemetryCallback):
         raise ConfigError(
             "exp_manager adds a TelemetryCallback, and the trainer has one; give it a new trainer without"
         )
@@ -69,7 +69,7 @@ def _check_trainer(trainer: Any, config: ExpManagerConfig) -> None:
     for place in (config.explicit_log_dir, config.exp_dir, config.checkpoint_callback_params.dirpath):
         if "://" in (place or ""):
             raise ConfigError(f"exp_manager cannot write to {place}; give a path on a file system")
-    if config.max_time_per_run is not None and any(isinstance(each, Timer) for each in callbacks):
+    if config.max_time_per_run is not None and callbacks_of(trainer, Timer):
         raise ConfigError(
             "max_time_per_run and the trainer's own timer would both stop it; drop the trainer's max_time"
         )

@@ -41,17 +41,20 @@ class Records(TelemetryCallback):
     _handler: logging.Handler | None = None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self.run_dir = trainer.strategy.broadcast(self.run_dir)  # Ranks that were started apart have other dates.
+        self._run_dir = trainer.strategy.broadcast(self._run_dir)  # Ranks that were started apart have other dates.
         super().setup(trainer, pl_module, stage)
         name = f"nemo_log_globalrank-{trainer.global_rank}_localrank-{trainer.local_rank}.txt"
-        self._handler = logging.FileHandler(Path(self.run_dir or "", name), encoding="utf-8", errors="replace")
+        self._handler = logging.FileHandler(Path(self._run_dir or "", name), encoding="utf-8", errors="replace")
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         for logger in _LOGGERS:
             logging.getLogger(logger).addHandler(self._handler)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Exception):
-            with contextlib.suppress(OSError), Path(self.run_dir or "", _ERROR_LOG).open("a", errors="replace") as file:
+            with (
+                contextlib.suppress(OSError),
+                Path(self._run_dir or "", _ERROR_LOG).open("a", errors="replace") as file,
+            ):
                 file.write(f"rank {trainer.global_rank}: {''.join(traceback.format_exception(exception))}")
         super().on_exception(trainer, pl_module, exception)
         self._close_log()

@@ -7,6 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import EarlyStopping
 
+from onward.integrations.lightning.callbacks import callbacks_of
 from onward.integrations.lightning.config import ExpManagerConfig
 from onward.integrations.lightning.shelf import Shelf
 
@@ -25,11 +26,12 @@ class ResumingFit:
         if trainer._checkpoint_connector._user_managed:
             self._start, trainer.ckpt_path = trainer.ckpt_path and str(trainer.ckpt_path), None
         elif self._has_fitted:
-            newest = self._config.resume_if_exists and self._shelf.to_resume(
-                replace(self._config, resume_ignore_no_checkpoint=True)
-            )
-            self._start = str(newest) if newest else None if trainer.global_step else self._start
-        if len(arguments) < 5 and more.get("ckpt_path") is None:
+            config = replace(self._config, resume_ignore_no_checkpoint=True)
+            if config.resume_if_exists and (newest := self._shelf.to_resume(config)):
+                self._start = str(newest)
+            elif trainer.global_step:
+                self._start = None
+        if len(arguments) < 5 and more.get("ckpt_path") is None:  # It is the fifth argument of `fit`.
             more["ckpt_path"] = self._start
         self._has_fitted = True
         type(trainer).fit(trainer, *arguments, **more)
@@ -44,7 +46,7 @@ class OnResume(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.ckpt_path is None:
             return
-        stoppers = [each for each in getattr(trainer, "callbacks", []) if isinstance(each, EarlyStopping)]
+        stoppers = callbacks_of(trainer, EarlyStopping)
         trainer.should_stop |= any(each.wait_count >= max(each.patience, 1) for each in stoppers)
         if self._validates and trainer.enable_validation and not trainer.should_stop:
             loop = trainer.fit_loop.epoch_loop.val_loop

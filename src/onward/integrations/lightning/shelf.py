@@ -74,10 +74,8 @@ class Shelf:
                 (self.folder / name).rename(aside / name)
 
     def to_resume(self, config: ExpManagerConfig) -> Path | None:
-        found, entries = (
-            [each for each in self.folder.rglob("*.ckpt") if self._counts(each)],
-            self.entries(),
-        )
+        found = [each for each in self.folder.rglob("*.ckpt") if self._counts(each)]
+        entries = self.entries()
         if not found and config.resume_ignore_no_checkpoint:
             return None
         if not found:

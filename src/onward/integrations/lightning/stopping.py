@@ -11,7 +11,8 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, Timer
 
-from onward.integrations.lightning.checkpoints import SafeCheckpoint, is_stopping
+from onward.integrations.lightning.callbacks import Stopping, callbacks_of, stop_reason
+from onward.integrations.lightning.checkpoints import SafeCheckpoint
 from onward.integrations.lightning.config import duration_of
 from onward.runs.attempts import EndReason
 from onward.stops import EXIT_STOPPED
@@ -19,8 +20,7 @@ from onward.stops import EXIT_STOPPED
 logger = logging.getLogger(__name__)
 
 
-class _Stopper(pl.Callback):
-    end_reason: EndReason | None = None  # Once it has stopped this fit.
+class _Stopper(Stopping):
     _reason: EndReason
     _before: tuple[tuple[Any, str, Any], ...] = ()
 
@@ -28,14 +28,14 @@ class _Stopper(pl.Callback):
         raise NotImplementedError
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.end_reason, self._step = None, trainer.global_step
+        self._stopped_for, self._step = None, trainer.global_step
 
     def on_train_batch_end(self, trainer: pl.Trainer, *arguments: Any, **more: Any) -> None:
         stepped, self._step = trainer.global_step != self._step, trainer.global_step
         at_end = trainer.global_step >= trainer.max_steps > 0 or (
             trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         )
-        if not stepped or at_end or is_stopping(trainer):
+        if not stepped or at_end or stop_reason(trainer):
             return
         if trainer.strategy.reduce_boolean_decision(self._wishes_to_stop(trainer), all=False):
             self._stop(trainer)
@@ -45,18 +45,18 @@ class _Stopper(pl.Callback):
 
         What goes by the scores of that validation is suspended too.
         """
-        loop, callbacks = trainer.fit_loop, getattr(trainer, "callbacks", [])
+        loop = trainer.fit_loop
         changes: list[tuple[Any, str, Any]] = [
             (trainer, "limit_val_batches", 0),
             (loop, "min_epochs", None),
             (loop.epoch_loop, "min_steps", None),
         ]
-        changes += [(each, "_check_on_train_epoch_end", False) for each in callbacks if isinstance(each, EarlyStopping)]
+        changes += [(each, "_check_on_train_epoch_end", False) for each in callbacks_of(trainer, EarlyStopping)]
         changes += [(each, "strict", False) for each in trainer.lr_scheduler_configs]
         self._before = tuple((holder, name, getattr(holder, name)) for holder, name, _ in changes)
         for change in changes:
             setattr(*change)
-        self.end_reason, trainer.should_stop = self._reason, True
+        self._stopped_for, trainer.should_stop = self._reason, True
         saver = trainer.checkpoint_callback
         if saver is None:
             logger.warning("stopping without a save, as the trainer has no checkpoint callback; give it one")
@@ -143,7 +143,7 @@ class ExitIfPreempted(Checkpoint):
         self._preemption = preemption
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if self._preemption.end_reason and stage == "fit":
-            self._preemption.end_reason = None
+        if self._preemption._stopped_for and stage == "fit":
+            self._preemption._stopped_for = None
             trainer.strategy.barrier()
             sys.exit(EXIT_STOPPED if trainer.is_global_zero else 0)  # Lightning kills all ranks if another fails.

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from onward import telemetry
+from onward.integrations.lightning.callbacks import callbacks_of, stop_reason
 from onward.runs.attempts import EndReason
 from onward.telemetry.names import Name
 from onward.telemetry.phases import ending_of
@@ -25,7 +26,7 @@ class TelemetryCallback(pl.Callback):
     """
 
     def __init__(self, run_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        self.run_dir, self._settings = run_dir, settings
+        self._run_dir, self._settings = run_dir, settings
         self._surplus = 0  # With several optimizers, Lightning counts more steps than there are iterations.
         self._step: int | None = None  # At the start of the iteration that is running.
         self._fitting = False
@@ -40,7 +41,7 @@ class TelemetryCallback(pl.Callback):
         if stage != "fit":
             return
         place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
-        telemetry.configure(self.run_dir or trainer.default_root_dir, **{**place, **self._settings})
+        telemetry.configure(self._run_dir or trainer.default_root_dir, **{**place, **self._settings})
         telemetry.on_app_start()
         self._fitting, self._step, self._waiting = True, None, contextlib.ExitStack()
         self._losses: list[Any] = []
@@ -48,7 +49,7 @@ class TelemetryCallback(pl.Callback):
         save = trainer.save_checkpoint
 
         def timed_save(filepath: Any, *arguments: Any, **more: Any) -> None:
-            with telemetry.checkpoint_save(self.iteration(trainer)) as span:
+            with telemetry.checkpoint_save(self._iteration(trainer)) as span:
                 save(filepath, *arguments, **more)
                 if Path(filepath).is_file():
                     span.add_attribute("size_bytes", Path(filepath).stat().st_size)
@@ -56,7 +57,7 @@ class TelemetryCallback(pl.Callback):
         vars(trainer)["save_checkpoint"] = timed_save  # Lightning has no hook after a save, or before a load.
         vars(trainer.strategy)["load_checkpoint"] = telemetry.checkpoint_load()(trainer.strategy.load_checkpoint)
 
-    def iteration(self, trainer: pl.Trainer) -> int:
+    def _iteration(self, trainer: pl.Trainer) -> int:
         return trainer.global_step - self._surplus
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -65,7 +66,7 @@ class TelemetryCallback(pl.Callback):
             values["global_batch_size"] = values.get("global_batch_size") or whole
         length = trainer.estimated_stepping_batches
         known = 0 < length < math.inf and len(trainer.optimizers) == 1
-        telemetry.on_train_start(self.iteration(trainer), train_iterations_target_or_fn=int(length) if known else None)
+        telemetry.on_train_start(self._iteration(trainer), train_iterations_target_or_fn=int(length) if known else None)
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *batch: Any) -> None:
         self._waiting.close()
@@ -81,7 +82,7 @@ class TelemetryCallback(pl.Callback):
             return
         self._surplus, self._step = self._surplus + trainer.global_step - self._step - 1, None
         telemetry.on_training_single_iteration_end()
-        if self.iteration(trainer) % (getattr(trainer, "log_every_n_steps", 0) or 50) == 0:
+        if self._iteration(trainer) % (getattr(trainer, "log_every_n_steps", 0) or 50) == 0:
             self._log(trainer, {"loss": sum(self._losses)} if self._losses else {})
 
     def _log(self, trainer: pl.Trainer, values: dict[str, Any]) -> None:
@@ -113,10 +114,8 @@ class TelemetryCallback(pl.Callback):
         self._close(trainer, reason, detail)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        callbacks = getattr(trainer, "callbacks", [])
-        reasons = [each.end_reason for each in callbacks if getattr(each, "end_reason", None)]
-        timers = [each for each in callbacks if type(each) is Timer and (each.time_remaining() or 0) < 0]
-        self._close(trainer, next(iter(reasons), "time_limit" if timers else "finished"), None)
+        timed_out = any(type(each) is Timer and (each.time_remaining() or 0) < 0 for each in callbacks_of(trainer))
+        self._close(trainer, stop_reason(trainer) or ("time_limit" if timed_out else "finished"), None)
 
     def _close(self, trainer: pl.Trainer, reason: EndReason, detail: str | None) -> None:
         if self._fitting:
