@@ -13,20 +13,20 @@ from onward.errors import ConfigError
 
 def _lists(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The outermost ones."""
-    if isinstance(module, nn.ModuleList | nn.Sequential) and sum(map(_has_parameters, module)) > 1:
+    if isinstance(module, nn.ModuleList | nn.Sequential) and sum(map(has_parameters, module)) > 1:
         yield name, module
     else:
         for key, child in module.named_children():
             yield from _lists(child, f"{name}.{key}".lstrip("."))
 
 
-def _has_parameters(module: nn.Module) -> bool:
+def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """Those of every list, if they can be called."""
-    found = (layer for _, each in _lists(model) for layer in each.children() if _has_parameters(layer))
+    found = (layer for _, each in _lists(model) for layer in each.children() if has_parameters(layer))
     return [layer for layer in dict.fromkeys(found) if type(layer).forward is not nn.Module.forward]
 
 

@@ -28,6 +28,10 @@ class Caller(nn.Module):
         return action()
 
 
+def embeddings_of(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
+
+
 class ManyRanks(Layout):
     _model: nn.Module
 
@@ -36,22 +40,17 @@ class ManyRanks(Layout):
         self._groups = groups_of(world, shape, device.type)
         self._bucket_bytes = config.trainer.ddp.bucket_cap_mb * 2**20
 
+    def _check_embeddings(self, model: nn.Module) -> None:
+        ddp = self.config.trainer.ddp
+        takes_sparse = ddp.find_unused_parameters and not ddp.static_graph and not self.shape.splits_model
+        for name, embedding in embeddings_of(model).items():
+            if embedding.max_norm is not None:
+                raise ConfigError(f"{name} has a max_norm, by which each rank would change its own weights; drop it")
+            if embedding.sparse and not takes_sparse:
+                raise ConfigError(f"{name} is sparse, which only ddp with its defaults can reduce; set sparse=False")
+
     def _start_alike(self, model: nn.Module) -> None:
-        """A ready-made model may have been built without a seed."""
-        self._model = model
-        strict = self.config.trainer.ddp.static_graph or not self.config.trainer.ddp.find_unused_parameters
-        self._has_sparse = False
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                self._has_sparse |= module.sparse
-                if module.max_norm is not None:
-                    raise ConfigError(
-                        f"{name} has a max_norm, by which each rank would change its own weights; drop it"
-                    )
-                if module.sparse and (self.shape.splits_model or strict):
-                    raise ConfigError(
-                        f"{name} is sparse, which only ddp with its defaults can reduce; set sparse=False"
-                    )
+        """A ready-made model may have been built without a seed, so all take rank 0's."""
         if not isinstance(self.config.model, dict):
             tensors = (each for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
             in_buckets(tensors, self._bucket_bytes, functools.partial(dist.broadcast, src=0))
@@ -118,6 +117,7 @@ def _at_least_one(weight: Scalar) -> Scalar:
 
 
 def factor_of(expected: Scalar, total: Tensor) -> Scalar | None:
+    """What `accumulate` returns: the losses were divided by the `expected` weight, and should have been by `total`."""
     if not total.is_cpu:
         return (expected / total).float()
     return float(expected) / float(total) if total else None

@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from onward.errors import ConfigError
 from onward.parallel.groups import Groups
 from onward.parallel.layers import with_own_parameters
+from onward.parallel.outputs import HEADER_LENGTH, allocate, describe, shaped, tensors_of
 from onward.parallel.shape import stage_lengths
+
+_MADE_UP = "_onward_made_up"
 
 
 class StageDone(GeneratorExit):
@@ -59,6 +62,7 @@ class Stage:
         self._flights: deque[tuple[list[Tensor], list[Tensor]]] = deque()  # What came in and went out.
         self._sends: list[Any] = []
         self._came: Any = None
+        self._leaves: list[Tensor] = []  # As received; their gradients go back to the previous stage.
         self._previous: Any = None
         self._called = self._checked = False
         self._model = model
@@ -79,7 +83,7 @@ class Stage:
             if self.on_entry is not None and self._called:
                 raise ConfigError("in a pipeline the step must call the model once; join its inputs into one batch")
             self._called, self._came = True, self._receive() if self.number else None
-        elif not any(_tensors(self._previous)[0] is each for each in (*args, *kwargs.values())):
+        elif not any(tensors_of(self._previous)[0] is each for each in (*args, *kwargs.values())):
             raise ConfigError(
                 f"in a pipeline each layer of {self._name or 'the model'} must be given the output of the one before "
                 f"as it is, and layer {index} is not; move what happens between them into the layers"
@@ -97,42 +101,42 @@ class Stage:
             self._came = self._share(output)
             self.drain()
             return
-        self._flights.append((_tensors(self._came), _tensors(output)))
+        self._flights.append((tensors_of(self._came), tensors_of(output)))
         if not self.is_last:
             raise StageDone
 
     def _answer(self, index: int) -> Any:
         if index in (self._own.start - 1, len(self._layers) - 1):
             return self._came
-        return _shaped(self._came, [_made_up(each) for each in _tensors(self._came)])
+        return shaped(self._came, [_made_up(each) for each in tensors_of(self._came)])
 
     def _send(self, output: Any) -> None:
         groups = self._groups
-        header = torch.tensor(_describe(output), dtype=torch.int64, device="cpu")
+        header = torch.tensor(describe(output), dtype=torch.int64, device="cpu")
         self._sends.append(dist.isend(header, groups.next_rank, groups.headers))
-        for tensor in _tensors(output):
+        for tensor in tensors_of(output):
             self._sends.append(dist.isend(tensor.detach().contiguous(), groups.next_rank, groups.forward))
 
     def _receive(self) -> Any:
-        groups, header = self._groups, torch.empty(_HEADER, dtype=torch.int64, device="cpu")
+        groups, header = self._groups, torch.empty(HEADER_LENGTH, dtype=torch.int64, device="cpu")
         dist.recv(header, groups.previous_rank, groups.headers)
-        output = _allocate(header.tolist(), self._device)
-        for tensor in _tensors(output):
+        output = allocate(header.tolist(), self._device)
+        for tensor in tensors_of(output):
             dist.recv(tensor.detach(), groups.previous_rank, groups.forward)
-        self._leaves = _tensors(output)
+        self._leaves = tensors_of(output)
         # Copies, since a layer may work in place.
-        return _shaped(output, [each.clone() if each.requires_grad else each for each in self._leaves])
+        return shaped(output, [each.clone() if each.requires_grad else each for each in self._leaves])
 
     def _share(self, output: Any) -> Any:
         groups = self._groups
-        header = torch.tensor(_describe(output), dtype=torch.int64, device="cpu")
+        header = torch.tensor(describe(output), dtype=torch.int64, device="cpu")
         dist.broadcast(header, groups.last_rank, groups.headers)
         shared = (
-            _shaped(output, [each.detach().contiguous() for each in _tensors(output)])
+            shaped(output, [each.detach().contiguous() for each in tensors_of(output)])
             if self.is_last
-            else _allocate(header.tolist(), self._device)
+            else allocate(header.tolist(), self._device)
         )
-        for tensor in _tensors(shared):
+        for tensor in tensors_of(shared):
             dist.broadcast(tensor.detach(), groups.last_rank, groups.forward)
         return shared
 
@@ -198,50 +202,8 @@ def schedule(kind: str, stage: int, stages: int, count: int) -> list[bool]:
     return [True] * ahead + [True, False] * (count - ahead) + [False] * ahead
 
 
-_MADE_UP = "_onward_made_up"
-_HEADER = 64
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
-
-
-def _tensors(output: Any) -> list[Tensor]:
-    return [each for each in (output if isinstance(output, tuple | list) else [output]) if each is not None]
-
-
 def _made_up(like: Tensor) -> Tensor:
     """For another stage's layer. Code that uses it after all is found out, or at least gets no plausible numbers."""
     tensor = torch.full_like(like, torch.nan if like.is_floating_point() else 0, requires_grad=like.requires_grad)
     setattr(tensor, _MADE_UP, True)
     return tensor
-
-
-def _shaped(output: Any, tensors: list[Tensor]) -> Any:
-    if not isinstance(output, tuple | list):
-        return tensors[0]
-    rest = iter(tensors)
-    return tuple(None if each is None else next(rest) for each in output)
-
-
-def _describe(output: Any) -> list[int]:
-    """The number of items, or -1 for a bare tensor; then each one's dtype, `requires_grad` and shape."""
-    several = isinstance(output, tuple | list)
-    numbers = [len(output) if several else -1]
-    for each in output if several else [output]:
-        if each is not None and not (type(each) is Tensor and each.dtype in _DTYPES):
-            raise ConfigError(
-                f"in a pipeline a layer must give a tensor or a tuple of them, not a {type(each).__name__}"
-            )
-        numbers += [-1] if each is None else [_DTYPES.index(each.dtype), each.requires_grad, each.ndim, *each.shape]
-    if len(numbers) > _HEADER:
-        raise ConfigError("in a pipeline a layer may give only a few tensors; let it give what the next one needs")
-    return numbers + [0] * (_HEADER - len(numbers))
-
-
-def _allocate(header: list[int], device: torch.device) -> Any:
-    numbers, items = iter(header[1:]), list[Tensor | None]()
-    for _ in range(abs(header[0])):
-        if (code := next(numbers)) < 0:
-            items.append(None)
-        else:
-            wants_gradient, shape = bool(next(numbers)), [next(numbers) for _ in range(next(numbers))]
-            items.append(torch.empty(shape, dtype=_DTYPES[code], device=device, requires_grad=wants_gradient))
-    return items[0] if header[0] < 0 else tuple(items)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.parallel.layout import Scalar, Work, backward
-from onward.parallel.many import Caller, ManyRanks, factor_of
+from onward.parallel.many import Caller, ManyRanks, embeddings_of, factor_of
 
 
 @contextlib.contextmanager
@@ -31,6 +31,8 @@ class Replicated(ManyRanks):
     _trainable: tuple[bool, ...] = ()
 
     def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
+        self._model, self._has_sparse = model, any(each.sparse for each in embeddings_of(model).values())
+        self._check_embeddings(model)
         self._start_alike(model)
         super().prepare(model, materialize)
         self._parameters = list(model.parameters())
@@ -54,18 +56,16 @@ class Replicated(ManyRanks):
         self._finds_unused = config.find_unused_parameters and not config.static_graph
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            self._trainable, self._wrapper = (
-                trainable,
-                DistributedDataParallel(
-                    self._caller,
-                    init_sync=False,
-                    broadcast_buffers=False,
-                    gradient_as_bucket_view=True,
-                    bucket_cap_mb=config.bucket_cap_mb,
-                    find_unused_parameters=self._finds_unused,
-                    static_graph=config.static_graph,
-                ),
+            self._wrapper = DistributedDataParallel(
+                self._caller,
+                init_sync=False,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                bucket_cap_mb=config.bucket_cap_mb,
+                find_unused_parameters=self._finds_unused,
+                static_graph=config.static_graph,
             )
+        self._trainable = trainable
         # Unless it looks for unused parameters, DDP regroups its buckets after its first passes, which changes
         # the order of the sums. A resumed run must have the same throughout, so those passes are made-up ones.
         for _ in range(0 if self._has_sparse else 1 if self._finds_unused else 3):

@@ -17,6 +17,7 @@ from onward.errors import ConfigError
 from onward.parallel.layers import with_own_parameters
 from onward.parallel.shape import divisors
 
+_MANAGED = "_is_fsdp_managed_module"
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
@@ -57,7 +58,8 @@ def _check_cut(name: str, module: nn.Module, style: str, size: int) -> None:
         raise ConfigError(
             f"{style} cuts a Linear or an Embedding, and {name} is a {type(module).__name__}; name its parts"
         )
-    length = module.weight.shape[style.startswith("colwise") != isinstance(module, nn.Linear)]
+    outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.shape[::-1]
+    length = outputs if style.startswith("colwise") else inputs
     if length % size:
         raise ConfigError(
             f"{name} is {length} wide, which model_parallel.tensor_parallel_size={size} does not divide; "
@@ -79,9 +81,6 @@ def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
     fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)
 
 
-_MARK = "_is_fsdp_managed_module"
-
-
 @contextlib.contextmanager
 def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
     """The model has whole copies of its sharded parameters meanwhile, and none of FSDP's hooks."""
@@ -93,9 +92,9 @@ def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iter
             undo.callback(module._parameters.__setitem__, name, module._parameters[name])
             module._parameters[name] = whole[id(sharded)]
         for module in model.modules():
-            if vars(module).get(_MARK):  # Seeing it, Hugging Face's `generate` would wait for the other ranks.
-                undo.callback(setattr, module, _MARK, True)
-                setattr(module, _MARK, False)
+            if vars(module).get(_MANAGED):  # Seeing it, Hugging Face's `generate` would wait for the other ranks.
+                undo.callback(setattr, module, _MANAGED, True)
+                setattr(module, _MANAGED, False)
             for kind in ("_forward_pre_hooks", "_forward_hooks"):
                 undo.callback(setattr, module, kind, hooks := getattr(module, kind))
                 setattr(module, kind, type(hooks)({key: hook for key, hook in hooks.items() if not _is_of_fsdp(hook)}))

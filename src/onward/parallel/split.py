@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 from onward.errors import ConfigError
-from onward.parallel.layers import layers_of, pipeline_list, with_own_parameters, wrap_forward
+from onward.parallel.layers import has_parameters, layers_of, pipeline_list, with_own_parameters, wrap_forward
 from onward.parallel.layout import Scalar, Work, backward
 from onward.parallel.many import Caller, ManyRanks, factor_of
 from onward.parallel.pipeline import Stage, schedule
@@ -31,16 +31,16 @@ class Split(ManyRanks):
         if any(map(is_cut, model.parameters())) or hasattr(model, "_onward_split"):
             raise ConfigError("the model has been cut among ranks already; give a LazyCall, so that it is built anew")
         shape, given, groups = self.shape, self.config.model_parallel, self._groups
+        self._model = model
+        self._check_embeddings(model)
         self._start_alike(model)
         self._wrap_layers(model)
         for module in model.modules():
             if getattr(module, "inplace", False) is True:  # It would overwrite what carries a hook of FSDP or DTensor.
                 vars(module)["inplace"] = False
         planned = planned_modules(model, given.tensor_plan, shape.tensor) if shape.tensor > 1 else {}
-        layers, self._names = (
-            with_own_parameters(layers_of(model), model),
-            [name for name, _ in model.named_parameters()],
-        )
+        layers = with_own_parameters(layers_of(model), model)
+        self._names = [name for name, _ in model.named_parameters()]  # Of all stages.
         if shape.stages > 1:
             layers = self._keep_own_stage(model)
         model._onward_split = True  # type: ignore[assignment]
@@ -77,7 +77,7 @@ class Split(ManyRanks):
         name, layers = pipeline_list(model, given.pipeline_layers, given.pipeline_num_layers)
         self._stage = Stage(model, name, layers, self._groups, self.device)
         self.elsewhere = keys - set(model.state_dict())
-        return [layer for layer in layers if next(layer.parameters(), None) is not None]
+        return [layer for layer in layers if has_parameters(layer)]
 
     def _note_call(self, index: int, layer: nn.Module, inputs: Any) -> None:
         if self._outputs is not None:
@@ -87,6 +87,7 @@ class Split(ManyRanks):
         """Other layers of the same size would pair up in FSDP's collectives. Returns how to wait for the check."""
         mark, self._calls = hash(tuple(self._calls)), []
         bits = [bool(mark >> place & 1) for place in range(24)]
+        # Where ranks differ in a bit, both it and its opposite come back raised.
         answer = self.world.agree_later(*bits, *(not bit for bit in bits))
 
         def check() -> None:
@@ -114,10 +115,8 @@ class Split(ManyRanks):
     def accumulate(self, work: Work) -> Scalar | None:
         if self.shape.shards == 1:
             self._share_buffers()
-        stage, losses, expected = self._stage, deque[Any](), list[Scalar]()
-        sums = torch.zeros(
-            2, dtype=torch.float64, device=self.device
-        )  # The weights, and what they were expected to be.
+        expected: list[Scalar] = []  # Known once the first micro-batch has been through the step.
+        sums = torch.zeros(2, dtype=torch.float64, device=self.device)  # The weights, and what was expected.
 
         def loss_of(index: int) -> Tensor:
             self._outputs = []
@@ -130,34 +129,55 @@ class Split(ManyRanks):
             loss = self._share_of(outcome, expected[0], work)
             return _nothing(outputs, outcome.loss) if loss is None else loss
 
-        checks: list[Callable[[], None]] = []
-        kind, forwards, backwards = self.config.model_parallel.pipeline_schedule, 0, 0
-        for is_forward in schedule(kind if stage else "1f1b", self.stage, self.shape.stages, work.passes):
-            if is_forward:
-                run = functools.partial(self._caller, functools.partial(loss_of, forwards))
-                if stage is not None:
-                    stage.on_entry = functools.partial(work.reseed, forwards, self.stage)
-                losses.append(run() if stage is None else stage.forward(run))
-                if (forwards := forwards + 1) == work.passes and stage is None:
-                    summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
-                    checks += [self._compare_calls()] if self.shape.shards > 1 else []
-                continue
-            backwards += 1
-            for module in self._sharded if self.shape.shards < self.shape.data else ():
-                module.set_requires_all_reduce(backwards == work.passes, recurse=False)
-            backward(losses.popleft()) if stage is None else stage.backward(losses.popleft())
-        if stage is not None:
-            stage.on_entry = self._outputs = None
-            stage.drain()
-            # Only the last stage runs the code after the layers, such as a BatchNorm in the head.
-            share = functools.partial(dist.broadcast, src=self._groups.last_rank, group=self._groups.forward)
-            in_buckets(stage.outer_buffers(), self._bucket_bytes, share)
-            summing = dist.all_reduce(sums, async_op=True)
+        def forward(index: int) -> Any:
+            return self._caller(functools.partial(loss_of, index))
+
+        if self._stage is None:
+            self._pass_in_turn(work, forward, sums)
+        else:
+            self._pass_as_stage(self._stage, work, forward, sums)
+        return factor_of(sums[1], sums[0])
+
+    def _pass_in_turn(self, work: Work, forward: Callable[[int], Tensor], sums: Tensor) -> None:
+        """Afterwards the gradients and `sums` are those of all ranks."""
+        for index in range(work.passes - 1):
+            loss = forward(index)
+            self._before_backward(last=False)
+            backward(loss)
+        loss = forward(work.passes - 1)
+        summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
+        check_calls = self._compare_calls() if self.shape.shards > 1 else lambda: None
+        self._before_backward(last=True)
+        backward(loss)
         self._reduce_the_rest()
         summing.wait()
-        for check in checks:
-            check()
-        return factor_of(sums[1], sums[0])
+        check_calls()
+
+    def _pass_as_stage(self, stage: Stage, work: Work, forward: Callable[[int], Tensor], sums: Tensor) -> None:
+        """The same, in the order of the pipeline's schedule."""
+        kind, forwards, losses = self.config.model_parallel.pipeline_schedule, 0, deque[Tensor | None]()
+        for is_forward in schedule(kind, self.stage, self.shape.stages, work.passes):
+            if is_forward:
+                stage.on_entry = functools.partial(work.reseed, forwards, self.stage)
+                losses.append(stage.forward(functools.partial(forward, forwards)))
+                forwards += 1
+            else:
+                self._before_backward(last=forwards == work.passes and len(losses) == 1)
+                stage.backward(losses.popleft())
+        stage.on_entry = self._outputs = None
+        stage.drain()
+        # Only the last stage runs the code after the layers, such as a BatchNorm in the head.
+        share = functools.partial(dist.broadcast, src=self._groups.last_rank, group=self._groups.forward)
+        in_buckets(stage.outer_buffers(), self._bucket_bytes, share)
+        summing = dist.all_reduce(sums, async_op=True)
+        self._reduce_the_rest()
+        summing.wait()
+
+    def _before_backward(self, last: bool) -> None:
+        """Several copies of a sharded model sum their gradients only once an iteration."""
+        if self.shape.shards < self.shape.data:
+            for module in self._sharded:
+                module.set_requires_all_reduce(last, recurse=False)
 
     def _reduce_the_rest(self) -> None:
         """What FSDP has not: over the stages for parameters outside the layers, and over the data-parallel ranks."""
