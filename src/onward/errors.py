@@ -35,5 +35,10 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
+def some_of(names: list[str], most: int) -> str:
+    """For a message: `a, b and 3 more`."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def peer_is_gone(error: BaseException) -> bool:
     return isinstance(error, PeerError) or (isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error))))

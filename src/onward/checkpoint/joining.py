@@ -33,7 +33,10 @@ def _write_part(snapshot: Snapshot, folder: Path | None, rank: int) -> _Part | s
 
 
 def lead(ranks: Ranks, snapshot: Snapshot, commit: Callable[[Callable[[Path], dict[str, Any]]], Any]) -> Any:
-    """Rank 0's side. Whatever fails where, all ranks take the same three steps, and all learn of it."""
+    """Rank 0's side: it tells the folder, collects the parts, and tells the outcome.
+
+    Whatever fails where, all ranks take these three steps, and all learn of it.
+    """
     asked = False
 
     def write(folder: Path | None) -> dict[str, Any]:
@@ -78,10 +81,11 @@ def _join(parts: list[_Part], folder: Path) -> dict[str, Any]:
     return files | {INDEX: write_json(folder / INDEX, index), SHARED: write_json(folder / SHARED, shared)}
 
 
-def _merged(one: Any, other: Any, key: str = "") -> Any:
+def _merged(one: Any, other: Any, under: str = "") -> Any:
     """Stages have different layers, and agree on the rest."""
     if isinstance(one, dict) and isinstance(other, dict) and "$" not in one:
         return one | {key: _merged(one[key], each, key) if key in one else each for key, each in other.items()}
-    if key == "groups" and isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+    # An optimizer's groups, each of which lists the names of its parameters.
+    if under == "groups" and isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
         return [list(dict.fromkeys([*ours, *theirs])) for ours, theirs in zip(one, other, strict=True)]
     return one

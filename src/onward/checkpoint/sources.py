@@ -19,7 +19,8 @@ from onward.runs.bucket import Bucket, BucketError, is_url
 from onward.runs.checkpoints import MANIFEST, Checkpoint
 from onward.runs.directory import MARKER, Run, first_good
 from onward.runs.files import read_json_object
-from onward.runs.remote import RemoteRun, open_run
+from onward.runs.opening import open_run
+from onward.runs.remote import RemoteRun
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,8 @@ def read_source(
                 found = first_good(found, found.checkpoints()[::-1], logger.warning)
             if isinstance(found, Checkpoint):
                 return read_with(checkpointer, found, device, reader)
-            return {
-                "model": {
-                    key: each for key, each in _weights_in(found, location).items() if key not in reader.elsewhere
-                }
-            }
+            weights = _weights_in(found, location)
+            return {"model": {key: each for key, each in weights.items() if key not in reader.elsewhere}}
     except BucketError as error:
         raise RefusedError(f"checkpoint.load_path: {error}; check the URL and job.object_store") from None
     except OSError as error:

@@ -74,7 +74,7 @@ class Store:
             return False
         if checkpoint in self._damaged:
             self._set_aside(checkpoint)
-        url = self._remote.at(f"checkpoints/{copy.path.name}")
+        url = self._remote.place_of(copy)
         if damage := self._remote.fetch(copy):
             self._complaints.append(f"{url} is DAMAGED ({damage})")
             self._elsewhere.remove(copy)

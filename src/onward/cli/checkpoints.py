@@ -21,7 +21,7 @@ def checkpoints(
 ) -> None:
     """List a run's checkpoints, oldest first."""
     from onward.runs.checkpoints import best_of
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     with open_run(run, journals=False) as opened:
         found = opened.checkpoints()

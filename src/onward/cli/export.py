@@ -27,7 +27,7 @@ def export(
     if best and iteration is not None:
         raise RefusedError("--best and --iteration each choose a checkpoint; give only one")
 
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     with open_run(run, journals=False) as opened:
         checkpoint = first_good(opened, _candidates(opened, best, iteration), _warn)

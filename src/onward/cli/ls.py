@@ -1,6 +1,5 @@
 """`onward ls`"""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -24,11 +23,12 @@ def ls(
 ) -> None:
     """List the runs under a directory, with status, progress and goodput."""
     from onward.report.terminal import make_console, make_table
+    from onward.runs.bucket import is_url
 
-    if root.startswith("s3://"):
+    if is_url(root):
         entries = _entries_in_bucket(root.rstrip("/"))
-    elif Path(root).is_dir():
-        entries = [_entry(str(path)) for path in _runs_under(Path(root))]
+    elif (folder := Path(root).expanduser()).is_dir():
+        entries = [_entry(str(path)) for path in _runs_under(folder)]
     else:
         raise RefusedError(f"{root} is not a directory; give one that holds runs")
     if as_json:
@@ -50,20 +50,17 @@ def _runs_under(root: Path) -> Iterator[Path]:
 
 
 def _entries_in_bucket(root: str) -> list[dict[str, Any]]:
-    from onward.runs.bucket import Bucket, BucketError
+    from onward.runs.opening import reading_bucket
 
-    with contextlib.closing(Bucket()) as bucket:
-        try:
-            urls = [f"{root}/{key}" for key in sorted(bucket.sizes(root))]
-        except BucketError as error:
-            raise RefusedError(f"{error}; check the URL, the endpoint and the credentials") from None
+    with reading_bucket() as bucket:
+        urls = [f"{root}/{key}" for key in sorted(bucket.sizes(root))]
         return [_entry(url.removesuffix(f"/{MARKER}"), bucket) for url in urls if url.endswith(f"/{MARKER}")]
 
 
 def _entry(path: str, bucket: Any = None) -> dict[str, Any]:
     from onward.report.summary import summarize
     from onward.report.timeline import Timeline
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     try:
         with open_run(path, bucket) as run:

@@ -15,7 +15,7 @@ def metrics(run: RunArgument, as_csv: Annotated[bool, typer.Option("--csv", help
     """Print the history that a run kept, a JSON line for each logged iteration."""
     from onward.report.history import kept_history
     from onward.report.timeline import Timeline
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     with open_run(run) as opened:
         rows = kept_history(Timeline.read(opened))

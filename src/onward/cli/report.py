@@ -19,7 +19,7 @@ def report(
     from onward.report.summary import summarize
     from onward.report.terminal import print_report
     from onward.report.timeline import Timeline
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     with open_run(run) as opened:
         timeline = Timeline.read(opened)

@@ -7,7 +7,6 @@ import signal
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,10 +16,11 @@ from onward.cli.loading import check_config, load_trainer
 from onward.cli.shared import ConfigArgument, OverridesArgument, option
 from onward.errors import ConfigError
 from onward.launch import memory
-from onward.launch.drill import APART
 from onward.launch.nodes import Flags
 from onward.launch.rank import explain, run_rank
+from onward.launch.stacks import STARTED, status_of
 from onward.launch.supervisor import Supervisor
+from onward.launch.trials import FEW_BATCHES, apart_in
 from onward.place import given_place
 from onward.runs.files import to_json
 from onward.stops import EXIT_STOPPED
@@ -28,13 +28,7 @@ from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
 
 _INTERPRETER_SEC = 1.0
-_TRIAL = (
-    "trainer.max_iter=20",
-    "~trainer.max_epochs",
-    "trainer.logging_iter=1",
-    "trainer.max_val_iter=2",
-    "trainer.max_test_iter=2",
-)
+_TRIAL = ("trainer.max_iter=20", "~trainer.max_epochs", "trainer.logging_iter=1", *FEW_BATCHES)
 
 
 def run(
@@ -60,19 +54,20 @@ def run(
     flags = Flags(
         nproc, nnodes, node_rank, master_addr, master_port, rdzv_backend, rdzv_endpoint, rdzv_id, rdzv_conf, local_addr
     )
-    size = flags.local_ranks() * flags.node_range()[1]
+    nodes = flags.node_range()[1]
+    size, is_rank = flags.local_ranks() * nodes, (given_place()[1] or 1) > 1  # Of several that another has started.
     if dry_run:
         raise typer.Exit(_print_config(config, overrides, size))
     if eval_only and fast_dev_run:
         raise ConfigError("--eval-only and --fast-dev-run exclude each other; give one")
     with contextlib.ExitStack() as stack:
         if fast_dev_run:
-            overrides = _for_a_trial(overrides, stack, shared=flags.node_range()[1] > 1 or (given_place()[1] or 1) > 1)
-        if size == 1 and not max_restarts and not (memory.VARIABLE in os.environ and given_place()[1] in (None, 1)):
-            raise typer.Exit(
-                run_rank(functools.partial(_evaluate if eval_only else _train, config, overrides), started)
-            )
-        if (given_place()[1] or 1) > 1 and flags.node_range()[1] == 1:
+            overrides = _for_a_trial(overrides, stack, shared=nodes > 1 or is_rank)
+        submitted = memory.VARIABLE in os.environ and not is_rank  # Then the supervisor keeps the job's memory.
+        if size == 1 and not max_restarts and not submitted:
+            work = functools.partial(_evaluate if eval_only else _train, config, overrides)
+            raise typer.Exit(run_rank(work, started))
+        if is_rank and nodes == 1:
             flag = "--nproc" if size > 1 else "--max-restarts"
             raise ConfigError(
                 f"this process is one of several ranks already; leave out {flag}, "
@@ -85,7 +80,7 @@ def run(
 def _for_a_trial(overrides: list[str], stack: contextlib.ExitStack, shared: bool) -> list[str]:
     """Processes that were started apart must agree on a directory that all can see, so theirs stays."""
     place = "runs/fast-dev-run" if shared else stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-"))
-    return [*overrides, *_TRIAL, *APART, f"job.run_dir={place}", *["job.resume=never"] * shared]
+    return [*overrides, *_TRIAL, *apart_in(place, resume="never" if shared else "auto")]
 
 
 def _train(name: str, overrides: list[str], launch: Launch) -> int:
@@ -119,7 +114,7 @@ def _age_of_process() -> int:
     """In nanoseconds, with the interpreter's own start where the system tells it."""
     least = time.perf_counter() - onward._LOADED_AT
     try:
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        ticks = int(status_of(os.getpid())[STARTED])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     except (OSError, ValueError, AttributeError, IndexError):
         age = least

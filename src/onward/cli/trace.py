@@ -15,7 +15,7 @@ def trace(
     """Write a run's spans for Perfetto."""
     from onward.report.timeline import Timeline
     from onward.report.trace import trace_text
-    from onward.runs.remote import open_run
+    from onward.runs.opening import open_run
 
     with open_run(run) as opened:
         write_output(opened.path, out, trace_text(Timeline.read(opened)))

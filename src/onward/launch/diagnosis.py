@@ -34,21 +34,29 @@ class Key(NamedTuple):
     rank: int
     name: str
 
+    @property
+    def is_batch(self) -> bool:
+        return _STAGES[self.stage].endswith("batch")
+
     def __str__(self) -> str:
-        what = _STAGES[self.stage] + (f" of {self.name}" if self.name else "")
-        what = f"the weight {self.name}" if _STAGES[self.stage].startswith(("weight", "first")) else f"the {what}"
+        if _STAGES[self.stage] in ("weight", "first weights"):
+            what = f"the weight {self.name}"
+        else:
+            what = f"the {_STAGES[self.stage]}" + (f" of {self.name}" if self.name else "")
         when = f"at iteration {self.iteration}" if self.stage else "before the first iteration"
         return f"{when}, in {what}" + f" on rank {self.rank}" * (self.rank > 0)
 
 
 @dataclass
-class Trace:
+class Notes:
+    """What the probe has noted in all attempts of one run. A mark is a fingerprint."""
+
     marks: dict[Key, list[tuple[str, int]]]  # Each with the iteration at which its attempt began.
-    acts: dict[str, int]
+    acts: dict[str, int]  # The iterations of the signal and of the kill.
     skipped: int  # Updates.
 
     @classmethod
-    def read(cls, folder: Path) -> "Trace":
+    def read(cls, folder: Path) -> "Notes":
         marks, skipped = defaultdict(list), 0
         for path in folder.glob("rank*.jsonl"):
             lines = [line for line in path.read_text().splitlines() if line.endswith("}")]
@@ -66,23 +74,23 @@ class Trace:
     def length(self) -> int:
         return len({key.iteration for key in self.marks if key.stage == _STAGES.index("batch")})
 
-    def differs(self, other: "Trace", key: Key) -> bool:
-        own, others = ({mark for mark, _ in trace.marks.get(key, [])} for trace in (self, other))
+    def differs(self, other: "Notes", key: Key) -> bool:
+        own, others = ({mark for mark, _ in notes.marks.get(key, [])} for notes in (self, other))
         return own != others
 
 
-def first_difference(one: Trace, other: Trace) -> Key | None:
+def first_difference(one: Notes, other: Notes) -> Key | None:
     keys = [key for key in one.marks | other.marks if key.stage >= 0 and one.differs(other, key)]
     return min(keys, key=lambda key: key[:3], default=None)
 
 
-def matter(one: Trace, other: Trace) -> bool:
+def differ_in_effect(one: Notes, other: Notes) -> bool:
     """Whether they differ in more than their batches, which may carry something unused, such as a time."""
-    keys = (key for key in one.marks | other.marks if key.stage >= 0 and not _STAGES[key.stage].endswith("batch"))
+    keys = (key for key in one.marks | other.marks if key.stage >= 0 and not key.is_batch)
     return any(one.differs(other, key) for key in keys)
 
 
-def _of_agreement(unbroken: Trace, interrupted: Trace) -> Verdict:
+def _of_agreement(unbroken: Notes, interrupted: Notes) -> Verdict:
     acts, length = interrupted.acts, unbroken.length
     if missed := {"signal", "kill"} - acts.keys():
         return Verdict(False, [f"FAILED: the job ended before its {min(missed)}, so nothing is proved."])
@@ -104,14 +112,14 @@ def _of_agreement(unbroken: Trace, interrupted: Trace) -> Verdict:
     return Verdict(True, [*lines, *_named("Not restored, without effect so far; check that it has none later", lost)])
 
 
-def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdict:
+def diagnose(unbroken: Notes, interrupted: Notes, again: Notes | None) -> Verdict:
     """`again` is a second unbroken run, if the first two differ."""
     if (key := first_difference(unbroken, interrupted)) is None or again is None:
         return _of_agreement(unbroken, interrupted)
     origin = min(each.iteration for each in unbroken.marks)
     resumed_at = max((start for _, start in interrupted.marks.get(key, [])), default=origin)
     chance = first_difference(unbroken, again)
-    if chance is not None and not matter(interrupted, again):
+    if chance is not None and not differ_in_effect(interrupted, again):
         return Verdict(
             False,
             [
@@ -125,7 +133,7 @@ def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdic
     if resumed_at == origin:
         return _of_chance(key, _suspects(key, unbroken, interrupted))
     suspects = [name for name in _suspects(key, unbroken, interrupted) if name not in _suspects(key, unbroken, again)]
-    if _STAGES[key.stage].endswith("batch"):
+    if key.is_batch:
         remedy = (
             "The dataset, sampler or collation keeps something from one sample to the next, such as a counter or a "
             "generator of its own. Derive it from the index, or draw from the global generators, which Onward seeds."
@@ -142,12 +150,11 @@ def diagnose(unbroken: Trace, interrupted: Trace, again: Trace | None) -> Verdic
     return Verdict(False, [*lines, *_named("Not restored", suspects), remedy])
 
 
-def _suspects(key: Key, one: Trace, other: Trace) -> list[str]:
+def _suspects(key: Key, one: Notes, other: Notes) -> list[str]:
     """Loose state that differed when that iteration began."""
     loose = (each for each in one.marks | other.marks if each.stage < 0 and each.iteration == key.iteration)
     names = dict.fromkeys(each.name for each in loose if one.differs(other, each))
-    of_data = _STAGES[key.stage].endswith("batch")
-    return [name for name in names if name.removeprefix("the generator ").startswith("dataset.") == of_data]
+    return [name for name in names if name.removeprefix("the generator ").startswith("dataset.") == key.is_batch]
 
 
 def _named(label: str, names: list[str]) -> list[str]:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from onward.errors import RefusedError
 from onward.launch.briefing import Briefing
-from onward.launch.diagnosis import Trace, Verdict, diagnose, lacking_kernel, matter
+from onward.launch.diagnosis import Notes, Verdict, diagnose, differ_in_effect, lacking_kernel
 from onward.launch.endings import Ending
 from onward.launch.forks import Forks
 from onward.launch.nodes import Nodes
 from onward.launch.ranks import run_ranks, shared_environment
+from onward.launch.trials import FEW_BATCHES, apart_in
 from onward.telemetry.recorder import clock
 
 LEAST_ITERATIONS = 4
 
-_BRIEF = ("trainer.max_val_iter=2", "trainer.max_test_iter=2", "trainer.skip_first_validation=true")
-APART = ("job.resume=auto", "~job.s3_root", "~checkpoint.keep_local", "~checkpoint.jit", "~telemetry.exporters")
+_BRIEF = (*FEW_BATCHES, "trainer.skip_first_validation=true")
 _EXACT = ("trainer.deterministic=true", "~trainer.cudnn", "~trainer.max_time_per_run", "~trainer.profiling")
 
 
@@ -53,47 +53,37 @@ class Drill:
 
     def _compare(self, one: Forks, other: Forks) -> Verdict:
         self.say("running it unbroken")
-        unbroken = self._trace(one, "unbroken", ["end"])
+        unbroken = self._play(one, "unbroken", ["end"])
         if (length := unbroken.length) < LEAST_ITERATIONS:
             raise RefusedError(
                 f"the job has {length} iterations, and the drill needs {LEAST_ITERATIONS}; raise trainer.max_iter"
             )
         if length < self.iterations:  # The moments of its save and its validation depend on that.
             self.iterations = length
-            unbroken = self._trace(one, "shorter", ["end"])
+            unbroken = self._play(one, "shorter", ["end"])
         self.say("running it with a SIGTERM and a kill -9")
-        interrupted = self._trace(other, "interrupted", ["signal", "kill", "end"])
-        if not matter(unbroken, interrupted):
+        interrupted = self._play(other, "interrupted", ["signal", "kill", "end"])
+        if not differ_in_effect(unbroken, interrupted):
             return diagnose(unbroken, interrupted, None)
         self.say("they differ; running it unbroken again, to see why")
-        return diagnose(unbroken, interrupted, self._trace(other, "again", ["end"]))
+        return diagnose(unbroken, interrupted, self._play(other, "again", ["end"]))
 
-    def _trace(self, forks: Forks, name: str, acts: list[str]) -> Trace:
+    def _play(self, forks: Forks, name: str, acts: list[str]) -> Notes:
         (folder := self.scratch / name).mkdir()
         run_dir = self.scratch / "run"
-        argv = [
-            "onward",
-            "run",
-            "--",
-            self.config,
-            *_BRIEF,
-            *self.overrides,
-            f"job.run_dir={run_dir}",
-            *APART,
-            *_EXACT,
-        ]
+        argv = ["onward", "run", "--", self.config, *_BRIEF, *self.overrides, *apart_in(run_dir), *_EXACT]
         for act in acts:
             plan, ending = {"folder": str(folder), "act": act, "iterations": self.iterations}, None
             while not (folder / act).exists() and (ending is None or ending.code):  # Its own callbacks may stop it too.
-                progress = Trace.read(folder).length
+                progress = Notes.read(folder).length
                 ending = run_ranks(
                     forks, self.nodes.meet(), argv, Briefing(clock(), clock(), restarts=True, drill=plan)
                 )
                 if ending.failure and not (act == "kill" and (folder / act).exists()):
                     raise JobFailedError(ending)
-                if ending.code and not (folder / act).exists() and Trace.read(folder).length == progress:
+                if ending.code and not (folder / act).exists() and Notes.read(folder).length == progress:
                     raise RefusedError(
                         "the job stops before it has trained an iteration; look at what calls request_stop"
                     )
         shutil.rmtree(run_dir)
-        return Trace.read(folder)
+        return Notes.read(folder)

@@ -34,14 +34,8 @@ def _pieces(value: Any, depth: int) -> Iterator[Any]:
         value = local(value.detach())
         value = torch.cat([each.flatten() for each in value.unbind()]) if value.is_nested else value.to_dense()
         yield repr(value.shape).encode()
-        yield (
-            value.cpu()
-            .resolve_conj()
-            .reshape(-1)
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-        )
+        flat = value.cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif isinstance(value, _PLAIN):
@@ -57,16 +51,16 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | deque | np.ndarray):
         return list(value)
     if isinstance(value, _GENERATORS):
-        if isinstance(value, np.random.Generator):
-            return [value.bit_generator.state]
-        return (
-            []
-            if isinstance(value, random.SystemRandom)
-            else [value.getstate() if isinstance(value, random.Random) else value.get_state()]
-        )
+        return [] if isinstance(value, random.SystemRandom) else [_state_of(value)]
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return [vars(value)] if hasattr(value, "__dict__") and not callable(value) else []
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def loose_state(holder: Any, name: str, depth: int = 0) -> dict[str, str]:

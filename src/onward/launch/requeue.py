@@ -60,8 +60,8 @@ def main(argument: str) -> int:
         Path(os.environ[VARIABLE]).unlink(missing_ok=True)
         return 0
     state, reason = _state(job)
-    # Otherwise it was cancelled, or Slurm is requeueing it itself, or this has been here before.
-    if not (reason == "TimeLimit" if terminated else state in ("RUNNING", "")):
+    ours_to_decide = reason == "TimeLimit" if terminated else state in ("RUNNING", "")
+    if not ours_to_decide:  # It was cancelled, or Slurm is requeueing it itself, or this has been here before.
         return code
     memory = Memory.recall()
     if why_not := _why_not(memory, code):

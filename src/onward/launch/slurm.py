@@ -55,7 +55,9 @@ def _option(word: str, rest: Iterator[str]) -> tuple[str, str | None]:
         name = next((each for each in _REFUSED if each.startswith(name)), name)
     if name in _REFUSED:
         raise ConfigError(f"{name} cannot be passed to sbatch: {_REFUSED[name]}")
-    given = value if joined else None if _SWITCHES.fullmatch(name) else next(rest, "")
+    given: str | None = value
+    if not joined:
+        given = None if _SWITCHES.fullmatch(name) else next(rest, "")
     if not re.fullmatch(r"--?[A-Za-z][\w-]*", name) or given == "" or not (given or "").isprintable():
         raise ConfigError(f"{word!r} is no option of sbatch with a value on one line; write it as --name=value")
     return name, given

@@ -14,11 +14,17 @@ _FRAME = re.compile(r'File "(.*)", line (\d+|\?+) in (.*)')
 _LIBRARY = re.compile(r".*/(?:site|dist)-packages/|" + re.escape(f"{sysconfig.get_path('stdlib')}/") + "|(?=<)")
 _ONWARD = Path(__file__).parents[1]
 _PATIENCE_SEC = 1.0
+STATE, PARENT, STARTED = 0, 1, 19  # In `status_of`.
+
+
+def status_of(process: int) -> list[bytes]:
+    """The fields of Linux's `stat` file that follow the program's name, which may itself hold anything."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def is_stopped(process: int) -> bool:
     try:
-        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
+        return status_of(process)[STATE] in (b"T", b"t")
     except OSError:
         return False
 
@@ -28,7 +34,7 @@ def forks_of(process: int) -> list[int]:
     forks = []
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            child = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1]) == process
+            child = int(status_of(int(folder.name))[PARENT]) == process
             if child and (folder / "cmdline").read_bytes() == Path(f"/proc/{process}/cmdline").read_bytes():
                 forks.append(int(folder.name))
     return forks
@@ -59,7 +65,8 @@ def place_in(stacks: bytes, thread: int) -> str:
         return "where it could not answer a signal"
     onward = [frame for frame in frames if Path(frame[0]).is_relative_to(_ONWARD)]
     inner = frames[: frames.index(onward[0])] if onward else frames
-    caller = next(iter([frame for frame in inner if not _LIBRARY.match(frame[0])] or onward), frames[0])
+    users = [frame for frame in inner if not _LIBRARY.match(frame[0])]
+    caller = (users or onward or frames)[0]
     return f"in {_shown(*frames[0])}" + f", called from {_shown(*caller)}" * (caller != frames[0])
 
 

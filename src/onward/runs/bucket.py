@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onward.errors import ConfigError, OnwardError, one_line
+from onward.errors import ConfigError, OnwardError, missing_extra, one_line
 from onward.randomness import own_randomness
 
 _T = TypeVar("_T")
@@ -43,8 +43,8 @@ class Bucket:
     def __init__(self, endpoint: str | None = None, credentials: str | None = None, timeout_sec: float = 20) -> None:
         try:
             import s3fs
-        except ImportError:
-            raise ConfigError("an s3:// path needs s3fs; install it with: pip install 'onward[s3]'") from None
+        except ImportError as error:
+            raise ConfigError(missing_extra("an s3:// path", error, "s3")) from None
         given = _read_credentials(Path(credentials).expanduser()) if credentials else {}
         self._secrets = [each for name in _CREDENTIALS for each in (given.get(name), os.getenv(name.upper())) if each]
         options: dict[str, Any] = {option: given[name] for name, option in _CREDENTIALS.items() if name in given}

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from onward.errors import some_of
 from onward.runs.files import read_json_object, replace_json
 
 _MOST_NAMED = 4
@@ -32,11 +33,8 @@ def by_place(hangs: list[Hang]) -> list[str]:
     places: dict[str, list[str]] = {}
     for hang in hangs:
         places.setdefault(hang.where, []).append(str(hang.rank))
-    return [
-        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:_MOST_NAMED])}"
-        f"{f' and {len(ranks) - _MOST_NAMED} more' * (len(ranks) > _MOST_NAMED)} {where}"
-        for where, ranks in sorted(places.items(), key=lambda each: len(each[1]))
-    ]
+    ordered = sorted(places.items(), key=lambda each: len(each[1]))
+    return [f"rank{'s' * (len(ranks) > 1)} {some_of(ranks, _MOST_NAMED)} {where}" for where, ranks in ordered]
 
 
 def describe_hangs(hangs: list[Hang]) -> str:

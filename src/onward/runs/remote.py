@@ -4,16 +4,13 @@ import contextlib
 import json
 import re
 import shutil
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.errors import RefusedError
-from onward.runs.bucket import Bucket, BucketError, MissingError, is_url
+from onward.runs.bucket import Bucket, MissingError
 from onward.runs.checkpoints import MANIFEST, PARTIAL, Checkpoint, checked_manifest
-from onward.runs.directory import MARKER, Run
+from onward.runs.directory import MARKER
 from onward.runs.files import read_json_object, sync_directory, sync_file
 
 # All that is mirrored besides checkpoints. No other key is ever made a local path.
@@ -22,7 +19,6 @@ RECORD = re.compile(r"onward\.json|(attempts/\d+|exports|media)/\w[\w.-]*(?<!\.t
 HEARTBEAT = "mirrored_at"  # In the bucket's copy of an attempt's record.
 
 _MANIFEST = re.compile(rf"checkpoints/([^/]+)/{MANIFEST}")
-_FRESH_SEC = 150
 
 
 class RemoteRun:
@@ -33,6 +29,9 @@ class RemoteRun:
 
     def at(self, key: str) -> str:
         return f"{self.url}/{key}"
+
+    def place_of(self, checkpoint: Checkpoint) -> str:
+        return self.at(f"checkpoints/{checkpoint.path.name}")
 
     def refresh(self) -> None:
         sizes = self.bucket.sizes(self.url)
@@ -77,7 +76,7 @@ class RemoteRun:
             for name in (*checkpoint.manifest["files"], MANIFEST):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(MissingError):
-                    self.bucket.download(self.at(f"checkpoints/{checkpoint.path.name}/{name}"), scratch / name)
+                    self.bucket.download(f"{self.place_of(checkpoint)}/{name}", scratch / name)
                     sync_file(scratch / name)
             if damage := Checkpoint(checkpoint.iteration, checkpoint.revision, scratch).damage():
                 return damage
@@ -124,50 +123,3 @@ def _is_stale(path: Path, size: int) -> bool:
     # A machine's own records are never behind the bucket's; only a copy of another's can be.
     copied = HEARTBEAT in (read_json_object(path.with_name("attempt.json")) or {})
     return copied and (path.stat().st_size < size or (path.name == "attempt.json" and path.stat().st_size != size))
-
-
-class RunCopy(Run):
-    """A run in a bucket, read through a temporary directory. Checkpoints are downloaded when they are needed."""
-
-    def __init__(self, remote: RemoteRun, folder: Path, journals: bool) -> None:
-        remote.refresh()
-        if MARKER not in remote.sizes:
-            inner = next((key.removesuffix(f"/{MARKER}") for key in remote.sizes if key.endswith(f"/{MARKER}")), None)
-            remedy = f"did you mean {remote.at(inner)}?" if inner else "give the URL of one, which `onward ls` shows"
-            raise RefusedError(f"{remote.url} is not a run; {remedy}")
-        remote.pull_records(folder, re.compile(r"^exports/|\.(log|diff)$" + ("" if journals else r"|\.journal$")))
-        super().__init__(folder)
-        self.location, self._remote = remote.url, remote
-
-    def checkpoints(self) -> list[Checkpoint]:
-        return self._remote.checkpoints(self.checkpoints_path)
-
-    def place_of(self, checkpoint: Checkpoint) -> str:
-        return self._remote.at(f"checkpoints/{checkpoint.path.name}")
-
-    def damage(self, checkpoint: Checkpoint) -> str | None:
-        shutil.rmtree(self.checkpoints_path, ignore_errors=True)  # One at a time is all that a reader needs.
-        return self._remote.fetch(checkpoint)
-
-    def has(self, checkpoint: Checkpoint) -> bool:
-        return True
-
-    def is_live(self) -> bool:
-        """A bucket has no lock, so this goes by the last attempt's heartbeat."""
-        attempts = self.attempts()
-        return bool(attempts) and time.time() - attempts[-1].record.get(HEARTBEAT, 0) < _FRESH_SEC
-
-
-@contextlib.contextmanager
-def open_run(location: str, bucket: Bucket | None = None, *, journals: bool = True) -> Iterator[Run]:
-    """A directory or an `s3://` URL, for reading."""
-    if not is_url(location):
-        yield Run(Path(location).expanduser())
-        return
-    with contextlib.ExitStack() as stack:
-        bucket = bucket or stack.enter_context(contextlib.closing(Bucket()))
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-"))
-        try:
-            yield RunCopy(RemoteRun(bucket, location), Path(folder), journals)
-        except BucketError as error:
-            raise RefusedError(f"{error}; check the URL, the endpoint and the credentials") from None

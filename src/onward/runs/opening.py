@@ -1,0 +1,71 @@
+"""Opening a run for reading, whether it is a directory or in a bucket."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from onward.errors import RefusedError
+from onward.runs.bucket import Bucket, BucketError, is_url
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import MARKER, Run
+from onward.runs.remote import HEARTBEAT, RemoteRun
+
+_FRESH_SEC = 150
+_NEVER_READ = r"^exports/|\.(log|diff)$"
+_JOURNALS = r"\.journal$|^media/"  # With the files that they name.
+
+
+class _RunCopy(Run):
+    """A run in a bucket, read through a temporary directory. Checkpoints are downloaded when they are needed."""
+
+    def __init__(self, remote: RemoteRun, folder: Path, journals: bool) -> None:
+        remote.refresh()
+        if MARKER not in remote.sizes:
+            inner = next((key.removesuffix(f"/{MARKER}") for key in remote.sizes if key.endswith(f"/{MARKER}")), None)
+            remedy = f"did you mean {remote.at(inner)}?" if inner else "give the URL of one, which `onward ls` shows"
+            raise RefusedError(f"{remote.url} is not a run; {remedy}")
+        remote.pull_records(folder, skip=re.compile(_NEVER_READ if journals else f"{_NEVER_READ}|{_JOURNALS}"))
+        super().__init__(folder)
+        self.location, self._remote = remote.url, remote
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return self._remote.checkpoints(self.checkpoints_path)
+
+    def place_of(self, checkpoint: Checkpoint) -> str:
+        return self._remote.place_of(checkpoint)
+
+    def damage(self, checkpoint: Checkpoint) -> str | None:
+        shutil.rmtree(self.checkpoints_path, ignore_errors=True)  # One at a time is all that a reader needs.
+        return self._remote.fetch(checkpoint)
+
+    def has(self, checkpoint: Checkpoint) -> bool:
+        return True
+
+    def is_live(self) -> bool:
+        """A bucket has no lock, so this goes by the last attempt's heartbeat."""
+        attempts = self.attempts()
+        return bool(attempts) and time.time() - attempts[-1].record.get(HEARTBEAT, 0) < _FRESH_SEC
+
+
+@contextlib.contextmanager
+def open_run(location: str, bucket: Bucket | None = None, *, journals: bool = True) -> Iterator[Run]:
+    """A directory or an `s3://` URL, for reading."""
+    if not is_url(location):
+        yield Run(Path(location).expanduser())
+        return
+    with reading_bucket(bucket) as store, tempfile.TemporaryDirectory(prefix="onward-") as folder:
+        yield _RunCopy(RemoteRun(store, location), Path(folder), journals)
+
+
+@contextlib.contextmanager
+def reading_bucket(given: Bucket | None = None) -> Iterator[Bucket]:
+    """By default the store that the environment names. Its failures become refusals."""
+    with contextlib.nullcontext(given) if given else contextlib.closing(Bucket()) as bucket:
+        try:
+            yield bucket
+        except BucketError as error:
+            raise RefusedError(f"{error}; check the URL, the endpoint and the credentials") from None
