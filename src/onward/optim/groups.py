@@ -9,8 +9,6 @@ from torch import nn
 from onward.config.scalars import nearest
 from onward.errors import ConfigError
 
-CLIPPING = ("clip_grad_max_norm", "clip_grad_norm_type")
-
 _NORM = re.compile(r"(Batch|Group|Instance|Layer|RMS|LocalResponse)Norm(\dd)?$")
 
 
@@ -75,11 +73,10 @@ def _checked_overrides(
             hint = nearest(name.rpartition(".")[2], names) or ", ".join(sorted(names)[:8])
             raise ConfigError(f"overrides has {name!r}, and no module has a parameter of that name; use {hint}")
     checked = {name: dict(settings) for name, settings in overrides.items()}
-    if (
-        weight_decay_bias is not None
-        and checked.setdefault("bias", {}).setdefault("weight_decay", weight_decay_bias) != weight_decay_bias
-    ):
-        raise ConfigError("weight_decay_bias and overrides.bias.weight_decay differ; give only one")
+    if weight_decay_bias is not None:
+        of_biases = checked.setdefault("bias", {})
+        if of_biases.setdefault("weight_decay", weight_decay_bias) != weight_decay_bias:
+            raise ConfigError("weight_decay_bias and overrides.bias.weight_decay differ; give only one")
     return checked
 
 
@@ -87,7 +84,8 @@ def clipping_of(
     groups: Sequence[Mapping[str, Any]], configured: tuple[float | None, float]
 ) -> tuple[float | None, float]:
     """The greatest norm and its type, from the groups if they give them, and else from the trainer's fields."""
-    given = {(group[CLIPPING[0]], group.get(CLIPPING[1], 2.0)) for group in groups if CLIPPING[0] in group}
+    clipped = (group for group in groups if "clip_grad_max_norm" in group)
+    given = {(group["clip_grad_max_norm"], group.get("clip_grad_norm_type", 2.0)) for group in clipped}
     if len(given | ({configured} if configured[0] is not None else set())) > 1:
         raise ConfigError("the gradient is clipped by one norm, and several are given; set only trainer.clip_grad_norm")
     if any(not value > 0 for pair in given for value in pair):

@@ -27,11 +27,10 @@ class Account:
             ledger[entry] += end - start
             if end <= first_end and entry == "data_wait":
                 first_wait += end - start
+        # Where no core was spare, a background save took its time from the iterations.
         taken = min(ledger["productive"], round(sum(each["sec"] for each in life.journal.records["crowded_out"]) * 1e9))
-        ledger["productive"], ledger["checkpoint_save"] = (
-            ledger["productive"] - taken,
-            ledger["checkpoint_save"] + taken,
-        )
+        ledger["productive"] -= taken
+        ledger["checkpoint_save"] += taken
         kept = [end - start for (_, start, end), is_kept in zip(iterations, life.kept_flags, strict=True) if is_kept]
         spans: dict[str, Times] = defaultdict(Times)
         for _, name, start, end, _ in life.every_span():

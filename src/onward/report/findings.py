@@ -69,8 +69,11 @@ def _saves(accounts: list[Account], totals: dict[str, float]) -> _Found:
     count, blocked = sum(account.count_of(*SAVES) for account in accounts), totals["checkpoint_save"]
     losses = [account.ledger["lost_work"] / 1e9 for account in accounts if _lost_unsaved(account.life)]
     cost, interval, failures = blocked / (count or 1), training / (count or 1), len(losses)
-    best = math.sqrt(2 * cost * training / failures) if failures else 100 * cost
-    best = max(best if count else training / (10 * failures or 1), training / iterations)
+    if not count:  # The cost is unknown: ten saves from one failure to the next.
+        best = training / (10 * failures or 1)
+    else:  # Without failures, saves should take 1% of the time.
+        best = math.sqrt(2 * cost * training / failures) if failures else 100 * cost
+    best = max(best, training / iterations)
     least, own_loop = max(1.0, 0.05 * _running(totals)), accounts[-1].life.own_loop
     remedy = f"Save about every {duration(best)}" if own_loop else f"Set checkpoint.save_interval={_setting(best)}"
     if interval < best and blocked >= least and count >= len(accounts) + 2:
@@ -98,14 +101,14 @@ def _slow_startup(accounts: list[Account], totals: dict[str, float]) -> _Found:
     whole = totals["startup"] + totals["checkpoint_load"]
     imports = [account.time_in(LIBRARY_IMPORT) / 1e9 for account in accounts]
     usual = sum(min(each, _USUAL_IMPORT_SEC) for each in imports)
-    if (avoidable := whole - usual) < max(2.5, len(accounts), 0.05 * _running(totals)):
+    if (avoidable := whole - usual) < max(2.5, len(accounts), 0.05 * _running(totals)):  # At least 1 s an attempt.
         return
     parts = {what: sum(account.time_in(name) for account in accounts) / 1e9 for name, what in _BUILDING.items()}
     parts["importing libraries; put the environment on a local disk"] = sum(imports) - usual
     where = "in code without a span of its own" if accounts[-1].life.own_loop else "in the config file and its imports"
     parts[f"{where}; do less there"] = avoidable - sum(parts.values())
-    what, each = max(parts, key=parts.__getitem__), len(accounts)
-    story = f"An attempt takes {duration(whole / each)} to start, {duration(parts[what] / each)} of it {what}"
+    what, count = max(parts, key=parts.__getitem__), len(accounts)
+    story = f"An attempt takes {duration(whole / count)} to start, {duration(parts[what] / count)} of it {what}"
     yield "slow_startup", parts[what], story
 
 

@@ -108,11 +108,11 @@ def _curves(timeline: Timeline) -> Iterator[str]:
         for life in timeline.lives
         if not all(life.kept_flags)
     ]
-    seconds = {key: _PAIRS.get(key, f"val_{key}") for key in kept}
-    keys = [key for key in kept if key not in _NOT_DRAWN and key not in seconds.values()]
+    partners = {key: _PAIRS.get(key, f"val_{key}") for key in kept}  # Drawn in the same chart.
+    keys = [key for key in kept if key not in _NOT_DRAWN and key not in partners.values()]
     for key in sorted(keys, key=lambda key: (key != "loss", key != "samples_per_sec"))[:_MOST_CURVES]:
-        series = [("first", kept[key]), ("second", kept.get(seconds[key], []))]
-        legend = {"first": key} | ({"second": seconds[key]} if seconds[key] in kept else {})
+        series = [("first", kept[key]), ("second", kept.get(partners[key], []))]
+        legend = {"first": key} | ({"second": partners[key]} if partners[key] in kept else {})
         if key == "loss" and any(lost):
             series, legend = [*series, *(("redone", points) for points in lost)], legend | {"redone": "lost work"}
         if chart := line_chart(key, series, from_zero=key.endswith("_sec")):

@@ -1,6 +1,6 @@
 """How fast the kept iterations were, and what the run's saves and spans cost."""
 
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
 from onward.report.account import Account
@@ -45,9 +45,9 @@ def performance(accounts: list[Account]) -> dict[str, Any]:
 def _batch(life: Life) -> float:
     """The mean, since batches may differ in size."""
     records = life.journal.records
-    windows = [record["window"] for record in records["metrics"] or records["pace"] if record["window"]]
-    if iterations := sum(window[0] for window in windows):
-        return float(sum(window[1] for window in windows) / iterations)
+    windows = [Window(*record["window"]) for record in records["metrics"] or records["pace"] if record["window"]]
+    if iterations := sum(window.iterations for window in windows):
+        return float(sum(window.samples for window in windows) / iterations)
     return float(life.facts.get("global_batch_size", 0))
 
 
@@ -68,12 +68,12 @@ def _saves(accounts: list[Account]) -> dict[str, Any]:
 
 def span_totals(accounts: list[Account]) -> list[dict[str, Any]]:
     """The longest first. Spans lie within each other, so these do not add up to anything."""
-    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    totals, counts = Counter[str](), Counter[str]()
     for account in accounts:
         for name, tally in account.spans.items():
-            totals[name][0] += tally.total
-            totals[name][1] += tally.count
+            totals[name] += tally.total
+            counts[name] += tally.count
     if LIBRARY_IMPORT in totals:  # It comes in several pieces.
-        totals[LIBRARY_IMPORT][1] = sum(LIBRARY_IMPORT in account.spans for account in accounts)
-    longest = sorted((-sums[0], sums[1], name) for name, sums in totals.items() if name not in _IN_THE_LEDGER)
-    return [{"name": name, "count": count, "total_sec": -time / 1e9} for time, count, name in longest[:_MOST_SPANS]]
+        counts[LIBRARY_IMPORT] = sum(LIBRARY_IMPORT in account.spans for account in accounts)
+    longest = sorted(totals.keys() - _IN_THE_LEDGER, key=lambda name: (-totals[name], counts[name], name))
+    return [{"name": name, "count": counts[name], "total_sec": totals[name] / 1e9} for name in longest[:_MOST_SPANS]]

@@ -19,18 +19,18 @@ def find_idx(folder: Path, part: str, content: str) -> Path | None:
     return min((path for path in folder.glob(f"*{part}-{content}[-.]idx*") if path.is_file()), default=None)
 
 
-def read_idx(path: Path, dimensions: tuple[int, ...]) -> NDArray[np.uint8]:
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise RefusedError(f"cannot read {path} ({one_line(error)}); fetch it again") from None
-    start = 4 + 4 * sum(data[3:4])
-    if not data.startswith(_UNSIGNED_BYTES) or sum(data[3:4]) not in dimensions or len(data) < start:
+    start = 4 + 4 * dimensions  # The header has the type and the number of dimensions, and then each one's size.
+    if not data.startswith(_UNSIGNED_BYTES + bytes([dimensions])) or len(data) < start:
         raise RefusedError(
-            f"{path} is no IDX file of bytes with {dimensions[0]} dimensions; fetch it again, or check vars.data"
+            f"{path} is no IDX file of bytes with {dimensions} dimensions; fetch it again, or check vars.data"
         )
-    shape = struct.unpack(f">{data[3]}I", data[4:start])
+    shape = struct.unpack(f">{dimensions}I", data[4:start])
     if len(data) - start != math.prod(shape) or not all(shape):
         raise RefusedError(
             f"{path} has {len(data) - start:,} bytes of data, and its header says {list(shape)}; fetch it again"

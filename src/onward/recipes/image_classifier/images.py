@@ -57,7 +57,7 @@ def _from_idx(folder: Path) -> _Source:
         if (path := find_idx(folder, part, "images")) is not None:
             if (labels_path := find_idx(folder, part, "labels")) is None:
                 raise RefusedError(f"{path} has no labels beside it; add {part}-labels-idx1-ubyte")
-            images, labels = read_idx(path, (3,)), read_idx(labels_path, (1,))
+            images, labels = read_idx(path, dimensions=3), read_idx(labels_path, dimensions=1)
             if len(images) != len(labels):
                 raise RefusedError(f"{path} has {len(images):,} images for {len(labels):,} labels; fetch both again")
             splits[name] = list(zip(images, labels.tolist(), strict=True))
