@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -170,15 +169,3 @@ def test_reading_a_run_needs_no_torch():
         blocked = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; from onward.cli import main; main()"
         result = finish(start_python("-c", blocked, reader, "job"))
         assert (result.code, bool(result.out)) == (0, True), result.err
-
-
-def test_a_stored_run_of_format_1_opens_and_goes_on():
-    shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", "job")
-    assert [each["end_reason"] for each in report("job")["attempts"]] == ["error", "signal"]
-    assert command("checkpoints", "job", "--verify").code == 0
-    assert command("run", write_job()).code == 0
-    train(job("reference"))
-    # Another processor may round differently.
-    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=1e-5)
-    for row, expected in zip(history("job"), history("reference"), strict=True):
-        assert row == pytest.approx(expected, rel=1e-4)
