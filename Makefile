@@ -2,10 +2,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-examples test-services lint
+.PHONY: demo docs test test-examples test-services lint
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
+
+docs: .venv/.onward
+	$(BIN)/python docs/generate.py
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not examples"

@@ -1,6 +1,8 @@
-"""Every field of a config, with its type and default."""
+"""Every field of a config, with its type, default and meaning. Those under `trainer` are in `trainer_sections`.
 
-from datetime import timedelta
+`make docs` writes the manual's config reference from the text under each field.
+"""
+
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -9,123 +11,108 @@ from onward.config.describe import describe, pretty
 from onward.config.lazy import check_calls
 from onward.config.nodes import Node
 from onward.config.resolve import resolve_tree
-from onward.config.scalars import Text
-from onward.config.section import Section, at_least, positive, section, setting
+from onward.config.section import Section, at_least, section, setting
+from onward.config.trainer_sections import (
+    CudnnConfig,
+    DdpConfig,
+    Duration,
+    EarlyStoppingConfig,
+    EmaConfig,
+    NvtxConfig,
+    ProfilingConfig,
+    TrainerConfig,
+)
 from onward.config.units import parse_duration
 from onward.errors import ConfigError
 
-Duration = timedelta | str
+__all__ = [
+    "CheckpointConfig",
+    "Config",
+    "CudnnConfig",
+    "DdpConfig",
+    "Duration",
+    "EarlyStoppingConfig",
+    "EmaConfig",
+    "JitConfig",
+    "JobConfig",
+    "ModelParallelConfig",
+    "NvtxConfig",
+    "ObjectStoreConfig",
+    "ProfilingConfig",
+    "TelemetryConfig",
+    "TrainerConfig",
+    "resolve",
+    "run_path",
+    "run_url",
+]
 
 
 @section
 class ObjectStoreConfig(Section):
+    """How to reach the store of `job.s3_root`. See docs/s3.md."""
+
     _path: ClassVar[str] = "job.object_store"
 
     endpoint: str | None = setting(None, checks.url("https", "http"))
+    """The URL of a store other than AWS. Unset, `AWS_ENDPOINT_URL` holds, or else AWS is used."""
     credentials: str | None = setting(None)
+    """A file with the keys, in AWS's INI format or as JSON. Unset, AWS's usual sources hold."""
     timeout: Duration = setting("20s", parse_duration)
+    """The longest wait for a connection, and for a silence within one. Requests are retried."""
 
 
 @section
 class JobConfig(Section):
+    """Where the run is kept. See docs/config.md#where-a-run-is-kept."""
+
     _path: ClassVar[str] = "job"
 
     project: str = setting("default", checks.folder_name)
+    """The first folder under `local_root`, and W&B's project if it is set."""
     group: str = setting("default", checks.folder_name)
+    """The folder under `project`, and W&B's group if it is set."""
     name: str | None = setting(None, checks.folder_name)
+    """The run's own folder. Unset, it is the config file's stem; without a file, it or `run_dir` is required."""
     local_root: str = setting("runs", checks.location)
+    """The folder of all runs. The run directory is `local_root/project/group/name`."""
     run_dir: str | None = setting(None, checks.location)
+    """The run directory itself. It wins over the four fields above, and is never dated."""
     resume: Literal["auto", "must", "never"] = setting("auto")
+    """`auto` goes on if it can, `must` refuses a run without a checkpoint, `never` starts a new `version_N`."""
     prepend_datetime: bool = setting(False)
+    """Put the time of the first launch before the directory's name."""
     append_datetime: bool = setting(False)
+    """Put the time of the first launch after the directory's name."""
     s3_root: str | None = setting(None, checks.url("s3"))
+    """An `s3://` URL under which the run is mirrored, so that another machine can go on with it."""
     object_store: ObjectStoreConfig = setting(ObjectStoreConfig)
-
-
-@section
-class EmaConfig(Section):
-    _path: ClassVar[str] = "trainer.ema"
-
-    enabled: bool | None = setting(None)
-    beta: float | None = setting(None, checks.below(1))
-    s: float | None = setting(None, checks.below(0.2886, least=0.0001))  # A flat average is 1 / sqrt(12) wide.
-    every: int = setting(1, at_least(1))
-
-    @property
-    def on(self) -> bool:
-        return (self.beta, self.s, self.every) != (None, None, 1) if self.enabled is None else self.enabled
-
-
-@section
-class DdpConfig(Section):
-    _path: ClassVar[str] = "trainer.ddp"
-
-    find_unused_parameters: bool = setting(True)
-    static_graph: bool = setting(False)
-    broadcast_buffers: bool = setting(True)
-    bucket_cap_mb: float = setting(25.0, positive)
-
-
-@section
-class CudnnConfig(Section):
-    _path: ClassVar[str] = "trainer.cudnn"
-
-    benchmark: bool | None = setting(None)
-    deterministic: bool | None = setting(None)
-
-
-@section
-class EarlyStoppingConfig(Section):
-    _path: ClassVar[str] = "trainer.early_stopping"
-
-    enabled: bool | None = setting(None)
-    patience: int | None = setting(None, at_least(1))
-    min_delta: float = setting(0.0, at_least(0))
-
-    @property
-    def on(self) -> bool:
-        return (self.patience, self.min_delta) != (None, 0) if self.enabled is None else self.enabled
-
-
-@section
-class ProfilingConfig(Section):
-    _path: ClassVar[str] = "trainer.profiling"
-
-    enable_profiling: bool = setting(False)
-    enable_memory_snapshot: bool = setting(False)
-    profile_freq: int = setting(100, at_least(1))
-    first_n_rank: int = setting(8, at_least(-1))
-    record_shape: bool = setting(True)
-    profile_memory: bool = setting(True)
-    with_stack: bool = setting(True)
-    with_modules: bool = setting(True)
-
-    @classmethod
-    def _translate(cls, value: Any) -> Any:
-        return Node(enable_profiling=value) if isinstance(value, bool | Text) and value not in ("", "null") else value
-
-
-@section
-class NvtxConfig(Section):
-    _path: ClassVar[str] = "trainer.nvtx"
-
-    enabled: bool = setting(False)
-    cuda_synchronize: bool = setting(False)
+    """How to reach the store of `s3_root`."""
 
 
 @section
 class ModelParallelConfig(Section):
+    """How the model is divided among ranks. See docs/ranks.md#layouts."""
+
     _path: ClassVar[str] = "model_parallel"
 
     data_parallel_size: int | None = setting(None, at_least(1))
+    """The number of ranks that take different data. It follows from the other sizes, and is checked if given."""
     shard_size: int | None = setting(None, at_least(1))
+    """Under `fsdp`, the ranks that share one copy of the model. Unset, all do; fewer gives hybrid sharding."""
     tensor_parallel_size: int = setting(1, at_least(1))
+    """The number of ranks among which each module in `tensor_plan` is cut."""
     tensor_plan: dict[str, Any] = setting(dict)
+    """Patterns of module names, each with the style in which to cut those modules, such as `colwise`."""
     pipeline_parallel_size: int = setting(1, at_least(1))
+    """The number of pipeline stages."""
     pipeline_layers: str | None = setting(None)
+    """The name of the list of layers that the stages share out. Unset, it is the model's largest."""
     pipeline_num_layers: int | None = setting(None, at_least(1))
+    """Picks that list by the number of its layers instead."""
     pipeline_schedule: str = setting("1f1b", checks.schedule)
+    """The order of an iteration's micro-batches in the pipeline: `1f1b` or `gpipe`."""
     build_on_meta: bool = setting(False)
+    """Give parameters their values one layer at a time, so that no rank ever holds the whole model."""
 
     @classmethod
     def _translate(cls, value: Any) -> Any:
@@ -146,59 +133,21 @@ class ModelParallelConfig(Section):
 
 
 @section
-class TrainerConfig(Section):
-    _path: ClassVar[str] = "trainer"
-
-    type: Any = setting(None)
-    max_iter: int | None = setting(None, at_least(1))
-    max_epochs: int | float | None = setting(None, positive)
-    global_batch_size: int | None = setting(None, at_least(1))
-    grad_accum_iter: int | None = setting(None, at_least(1))
-    scheduler_interval: Literal["iteration", "epoch", "validation", None] = setting(None)
-    seed: int = setting(0, at_least(0))
-    deterministic: bool = setting(False)
-    device: str = setting("auto", checks.device)
-    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32")
-    grad_scaler_args: dict[str, Any] = setting(dict)
-    clip_grad_norm: float | None = setting(None, positive)
-    clip_grad_norm_type: float = setting(2.0, positive)
-    skip_grad_spikes: float | None = setting(None, checks.above(1))
-    max_skipped_in_a_row: int | None = setting(50, at_least(0))
-    compile: bool | str = setting(False, checks.compilation)
-    activation_checkpointing: bool = setting(False)
-    memory_format: Literal["preserve_format", "channels_last"] = setting("preserve_format")
-    cudnn: CudnnConfig = setting(CudnnConfig)
-    distributed_parallelism: Literal["ddp", "fsdp"] = setting("ddp")
-    ddp: DdpConfig = setting(DdpConfig)
-    ema: EmaConfig = setting(EmaConfig)
-    logging_iter: int = setting(10, at_least(1))
-    run_validation: bool = setting(True)
-    validation_iter: int | str | None = setting("1ep", checks.period)
-    max_val_iter: int | None = setting(None, at_least(1))
-    max_test_iter: int | None = setting(None, at_least(1))
-    skip_first_validation: bool | str = setting(False, checks.first_validation)
-    early_stopping: EarlyStoppingConfig = setting(EarlyStoppingConfig)
-    max_time_per_run: Duration | None = setting(None, parse_duration)
-    timeout_period: Duration | float | None = setting("auto", checks.timeout)
-    timeout_allowance: Duration | None = setting("1h", parse_duration)
-    profiling: ProfilingConfig = setting(ProfilingConfig)
-    nvtx: NvtxConfig = setting(NvtxConfig)
-    callbacks: dict[str, Any] = setting(dict)
-
-    @property
-    def compile_arguments(self) -> dict[str, Any]:
-        return {} if self.compile is True else {"backend" if self.compile in checks.BACKENDS else "mode": self.compile}
-
-
-@section
 class JitConfig(Section):
+    """A traced model that a finished run writes. See docs/checkpoints.md#exports."""
+
     _path: ClassVar[str] = "checkpoint.jit"
 
     enabled: bool | None = setting(None)
+    """Whether to write it. Unset, it is written if there is an `input_shape`."""
     input_shape: list[int] = setting(list)
+    """The shape of the model's one input, such as `[1,3,224,224]`."""
     dtype: str = setting("float32")
+    """The type of that input, and of the weights if it is a floating-point type."""
     device: str = setting("cpu")
+    """The device on which to trace."""
     strict: bool = setting(True)
+    """`torch.jit.trace`'s argument of that name."""
 
     @property
     def on(self) -> bool:
@@ -207,42 +156,77 @@ class JitConfig(Section):
 
 @section
 class CheckpointConfig(Section):
+    """What is saved, kept and loaded. See docs/checkpoints.md and docs/warm-starts.md."""
+
     _path: ClassVar[str] = "checkpoint"
 
     type: Any = setting(None)
+    """A subclass of `onward.Checkpointer` that adds files to a checkpoint, or stores the state in its own way."""
     save_iter: int | str | None = setting(None, checks.period)
+    """Save at this period. A stop and the end of the run are always saved."""
     save_interval: Duration | None = setting("10m", checks.interval)
+    """Save after this much time. `auto` works it out from the cost of a save and the run's failures."""
     early_sanity_check: int | None = setting(5, at_least(-1))
+    """Save once more after the run's first so many iterations, so that a fault shows early; -1 for never."""
     save_frozen: bool = setting(True)
+    """If false, a checkpoint holds only a hash of each frozen parameter."""
     async_save: bool = setting(True)
+    """Write checkpoints in the background."""
     keep_last: int = setting(2, at_least(1))
+    """How many of the newest checkpoints to keep."""
     keep_every: int | str | None = setting(None, checks.period)
+    """Save at this period, and keep those checkpoints for good."""
     monitor: str = setting("val_loss")
+    """The logged key that ranks checkpoints. Early stopping and `ReduceLROnPlateau` watch it too."""
     mode: Literal["min", "max"] = setting("min")
+    """Whether the lowest or the highest value of `monitor` is the best."""
     save_top_k: int = setting(1, at_least(-1))
+    """How many of the best checkpoints to keep; -1 keeps all that have a score."""
     keep_local: bool = setting(True)
+    """If false, a checkpoint is removed from the disk once it is mirrored to `job.s3_root`."""
     load_path: str | None = setting(None, checks.source)
+    """A run, a checkpoint or a file of weights to start from, while the run has no checkpoint of its own."""
     load_training_state: bool = setting(False)
+    """Load everything from `load_path`, so that the run goes on as the source would have."""
     only_load_scheduler_state: bool = setting(False)
+    """Load the iteration and the place in the schedule from `load_path`, besides the weights."""
     strict_resume: bool = setting(True)
+    """If false, weights that only the model or only the checkpoint has are left out."""
     keys_not_to_resume: list[str] = setting(list, checks.parts)
+    """What not to load: parts such as `optim` and `data`, and weights such as `model.head` or `model.*.bias`."""
     load_ema_to_reg: bool = setting(False)
+    """Load the average of the weights as the weights."""
     allow_mismatched_size: bool = setting(False)
+    """Leave out weights that have another shape in the checkpoint."""
     allow_optimizer_reinit_on_mismatch: bool = setting(False)
+    """Let an optimizer of another class or name start anew. Its schedule goes on."""
     jit: JitConfig = setting(JitConfig)
+    """A traced model that a finished run writes."""
     verbose: bool = setting(True)
+    """Print a line for each save and upload. The attempt's log has them either way."""
 
 
 @section
 class TelemetryConfig(Section):
+    """Where logged values go, and what the report needs for its rates.
+
+    See docs/exporters.md and docs/report.md#rates.
+    """
+
     _path: ClassVar[str] = "telemetry"
 
     exporters: Any = setting(None)
+    """Trackers and collectors that get the logged values, such as `tensorboard,wandb`."""
     flops_per_sample: float | None = setting(None, at_least(1))
+    """The FLOPs of one sample's forward and backward pass. Unset, Onward counts them."""
     seq_length: int | None = setting(None, at_least(1))
+    """The tokens in a sample, for `tokens_per_sec`."""
     peak_flops: float | None = setting(None, at_least(1))
+    """The FLOP/s of one device, for `mfu`. Unset, it comes from a table of GPUs."""
     perf_tag: str | list[str] | None = setting(None)
+    """A label, or several, for the report and the exporters."""
     custom_metadata: dict[str, Any] = setting(dict)
+    """Values of your own, for the report and the exporters."""
 
 
 @section
@@ -252,20 +236,35 @@ class Config(Section):
     _path: ClassVar[str] = ""
 
     model: Any = setting(None)
+    """The `torch.nn.Module` to train. Required."""
     frozen_models: dict[str, Any] = setting(dict)
+    """Names, each with a module that is placed on the device, kept in eval mode and never saved."""
     step: Any = setting(None)
+    """A function `step(model, batch)` that returns the loss. Unset, the model's own step or loss is used."""
     optimizer: Any = setting(None)
+    """An optimizer, or a mapping of names to optimizers. Required."""
     scheduler: Any = setting(None)
+    """A schedule of the learning rate, or one for each optimizer's name. Unset, the rate is constant."""
     dataloader_train: Any = setting(None)
+    """The loader of the training data. Its `batch_size` is the micro-batch. Required."""
     dataloader_val: Any = setting(None)
+    """The loader of the validation data, or a mapping of names to loaders."""
     dataloader_test: Any = setting(None)
+    """The loader of the data that is scored once, at the run's end, or a mapping of names to loaders."""
     metrics: Any = setting(None)
+    """Names, each with a torchmetrics object for validation and the test, or a `MetricCollection`."""
     vars: dict[str, Any] = setting(dict)
+    """Values of your own, which the rest of the config reads as `${vars.name}`."""
     job: JobConfig = setting(JobConfig)
+    """Where the run is kept."""
     trainer: TrainerConfig = setting(TrainerConfig)
+    """The length of the run, and how each iteration is done."""
     model_parallel: ModelParallelConfig = setting(ModelParallelConfig)
+    """How the model is divided among ranks."""
     checkpoint: CheckpointConfig = setting(CheckpointConfig)
+    """What is saved, kept and loaded."""
     telemetry: TelemetryConfig = setting(TelemetryConfig)
+    """Where logged values go, and what the report needs for its rates."""
 
     def validate(self) -> None:
         """Raise `ConfigError` for anything that can be seen to be wrong without building it."""

@@ -1,0 +1,208 @@
+"""The section `trainer` of a config, and the sections within it. Import them from `sections`."""
+
+from datetime import timedelta
+from typing import Any, ClassVar, Literal
+
+from onward.config import checks
+from onward.config.nodes import Node
+from onward.config.scalars import Text
+from onward.config.section import Section, at_least, positive, section, setting
+from onward.config.units import parse_duration
+
+Duration = timedelta | str
+
+
+@section
+class EmaConfig(Section):
+    """An exponential moving average of the weights. See docs/optimizers.md#ema."""
+
+    _path: ClassVar[str] = "trainer.ema"
+
+    enabled: bool | None = setting(None)
+    """Whether to keep the average. Unset, it is kept if any other field here is set."""
+    beta: float | None = setting(None, checks.below(1))
+    """A constant decay. With neither this nor `s`, it is 0.9999."""
+    s: float | None = setting(None, checks.below(0.2886, least=0.0001))  # A flat average is 1 / sqrt(12) wide.
+    """The relative width of a power-function average, such as 0.1, in place of `beta`."""
+    every: int = setting(1, at_least(1))
+    """Update the average only after every so many iterations, with the same decay."""
+
+    @property
+    def on(self) -> bool:
+        return (self.beta, self.s, self.every) != (None, None, 1) if self.enabled is None else self.enabled
+
+
+@section
+class DdpConfig(Section):
+    """Settings of data parallelism. See docs/ranks.md#layouts."""
+
+    _path: ClassVar[str] = "trainer.ddp"
+
+    find_unused_parameters: bool = setting(True)
+    """If false, every trainable parameter must get a gradient in every iteration."""
+    static_graph: bool = setting(False)
+    """DDP's argument of that name. If true, every trainable parameter must get a gradient in every iteration."""
+    broadcast_buffers: bool = setting(True)
+    """Ranks take the first one's buffers before each validation, and without FSDP before each iteration."""
+    bucket_cap_mb: float = setting(25.0, positive)
+    """The size, in MiB, of the buckets in which DDP reduces gradients."""
+
+
+@section
+class CudnnConfig(Section):
+    """Flags of `torch.backends.cudnn`, which hold for the length of an attempt."""
+
+    _path: ClassVar[str] = "trainer.cudnn"
+
+    benchmark: bool | None = setting(None)
+    """Whether cuDNN times its algorithms and takes the fastest. Unset, torch's own setting holds."""
+    deterministic: bool | None = setting(None)
+    """Whether cuDNN uses only deterministic algorithms. Unset, torch's own setting holds."""
+
+
+@section
+class EarlyStoppingConfig(Section):
+    """Finishing a run once `checkpoint.monitor` no longer improves. See docs/evaluation.md#early-stopping."""
+
+    _path: ClassVar[str] = "trainer.early_stopping"
+
+    enabled: bool | None = setting(None)
+    """Whether to stop early. Unset, it is on if another field here is set."""
+    patience: int | None = setting(None, at_least(1))
+    """The number of validations without an improvement that finishes the run. Unset, it is 10."""
+    min_delta: float = setting(0.0, at_least(0))
+    """By how much a score must beat the best to count as an improvement."""
+
+    @property
+    def on(self) -> bool:
+        return (self.patience, self.min_delta) != (None, 0) if self.enabled is None else self.enabled
+
+
+@section
+class ProfilingConfig(Section):
+    """Traces of single iterations, and snapshots of memory. See docs/report.md#profiling."""
+
+    _path: ClassVar[str] = "trainer.profiling"
+
+    enable_profiling: bool = setting(False)
+    """Write traces with torch's profiler. `trainer.profiling=true` is short for this."""
+    enable_memory_snapshot: bool = setting(False)
+    """Write snapshots of memory, and one more if memory runs out."""
+    profile_freq: int = setting(100, at_least(1))
+    """The number of iterations from one trace or snapshot to the next."""
+    first_n_rank: int = setting(8, at_least(-1))
+    """How many ranks write them; -1 for all."""
+    record_shape: bool = setting(True)
+    """Whether a trace has the shapes of each operation's inputs."""
+    profile_memory: bool = setting(True)
+    """Whether a trace has the allocations of tensors."""
+    with_stack: bool = setting(True)
+    """Whether a trace has each operation's Python stack."""
+    with_modules: bool = setting(True)
+    """Whether a trace has the module that each operation belongs to."""
+
+    @classmethod
+    def _translate(cls, value: Any) -> Any:
+        return Node(enable_profiling=value) if isinstance(value, bool | Text) and value not in ("", "null") else value
+
+
+@section
+class NvtxConfig(Section):
+    """Ranges for NVIDIA's profilers. See docs/report.md#profiling."""
+
+    _path: ClassVar[str] = "trainer.nvtx"
+
+    enabled: bool = setting(False)
+    """Make each span an NVTX range."""
+    cuda_synchronize: bool = setting(False)
+    """Wait for the GPU at the end of each range."""
+
+
+@section
+class TrainerConfig(Section):
+    """The length of the run, and how each iteration is done. See docs/training.md and docs/unattended.md."""
+
+    _path: ClassVar[str] = "trainer"
+
+    type: Any = setting(None)
+    """A subclass of `onward.Trainer` that overrides how the parts of the job are built."""
+    max_iter: int | None = setting(None, at_least(1))
+    """The run's length in iterations. This or `max_epochs` is required, and the first reached ends the run."""
+    max_epochs: int | float | None = setting(None, positive)
+    """The length as ceil(epochs * samples / global batch) iterations. Data without a length needs `max_iter`."""
+    global_batch_size: int | None = setting(None, at_least(1))
+    """The samples in an iteration, on all ranks together. Unset, it follows from the first launch."""
+    grad_accum_iter: int | None = setting(None, at_least(1))
+    """Each rank's micro-batches in an iteration. Unset, it follows from the global batch, or else is 1."""
+    scheduler_interval: Literal["iteration", "epoch", "validation", None] = setting(None)
+    """When to step a scheduler that is not one of Onward's. Such a scheduler needs it."""
+    seed: int = setting(0, at_least(0))
+    """The seed from which first weights, the order of the data and all other randomness are derived."""
+    deterministic: bool = setting(False)
+    """Use only deterministic kernels, which a GPU needs to resume with the same bits."""
+    device: str = setting("auto", checks.device)
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32")
+    """`bf16` and `fp16` run the step under autocast, and `fp16` also scales the loss."""
+    tf32: bool | None = setting(None)
+    """On a GPU, whether float32 matrix products and convolutions may use TensorFloat-32.
+
+    Unset, torch's own settings hold.
+    """
+    grad_scaler_args: dict[str, Any] = setting(dict)
+    """Arguments for `torch.amp.GradScaler`, under `fp16`."""
+    clip_grad_norm: float | None = setting(None, positive)
+    """Clip the gradients to this norm, which is one norm over the parameters of all optimizers."""
+    clip_grad_norm_type: float = setting(2.0, positive)
+    """The order of that norm."""
+    skip_grad_spikes: float | None = setting(None, checks.above(1))
+    """Skip an update whose gradient norm is more than this many times the usual one."""
+    max_skipped_in_a_row: int | None = setting(50, at_least(0))
+    """One more skipped update in a row than this ends the run with an error; `null` never does."""
+    compile: bool | str = setting(False, checks.compilation)
+    """`true` applies `torch.compile`.
+
+    So do the mode `max-autotune-no-cudagraphs` and the backends `eager` and `aot_eager`.
+    """
+    activation_checkpointing: bool = setting(False)
+    """Recompute each layer in the backward pass. BatchNorm's statistics then see each batch twice."""
+    memory_format: Literal["preserve_format", "channels_last"] = setting("preserve_format")
+    """`channels_last` applies to the 4-D tensors of the batch, and of a model that is not split among ranks."""
+    cudnn: CudnnConfig = setting(CudnnConfig)
+    """Flags of cuDNN."""
+    distributed_parallelism: Literal["ddp", "fsdp"] = setting("ddp")
+    """`ddp` gives each rank the whole model. `fsdp` shards each layer, and the rest as one more unit."""
+    ddp: DdpConfig = setting(DdpConfig)
+    """Settings of data parallelism."""
+    ema: EmaConfig = setting(EmaConfig)
+    """An average of the weights; `true` turns it on."""
+    logging_iter: int = setting(10, at_least(1))
+    """The number of iterations from one logged row to the next."""
+    run_validation: bool = setting(True)
+    """Whether to validate at all."""
+    validation_iter: int | str | None = setting("1ep", checks.period)
+    """How often to validate. The end of the run is validated too, also with `null`."""
+    max_val_iter: int | None = setting(None, at_least(1))
+    """The most batches that a validation takes from each loader. Unset, it takes all."""
+    max_test_iter: int | None = setting(None, at_least(1))
+    """The most batches that the test takes from each loader. Unset, it takes all."""
+    skip_first_validation: bool | str = setting(False, checks.first_validation)
+    """`true` leaves out the validation before training, and `delay` runs it after 10 iterations."""
+    early_stopping: EarlyStoppingConfig = setting(EarlyStoppingConfig)
+    """Finishing the run once it no longer improves; `true` turns it on."""
+    max_time_per_run: Duration | None = setting(None, parse_duration)
+    """The time limit of each attempt. Onward stops early enough to save within it."""
+    timeout_period: Duration | float | None = setting("auto", checks.timeout)
+    """After how long a micro-batch or an update counts as hung. Also plain seconds, `auto`, or `null` for never."""
+    timeout_allowance: Duration | None = setting("1h", parse_duration)
+    """The same for what may be slow: start-up, compilation, a validation's batch, a save and the end."""
+    profiling: ProfilingConfig = setting(ProfilingConfig)
+    """Traces and snapshots of memory; `true` turns the traces on."""
+    nvtx: NvtxConfig = setting(NvtxConfig)
+    """Ranges for NVIDIA's profilers; `true` turns them on."""
+    callbacks: dict[str, Any] = setting(dict)
+    """Names, each with an `onward.Callback` or its lazy call. They run in this order."""
+
+    @property
+    def compile_arguments(self) -> dict[str, Any]:
+        return {} if self.compile is True else {"backend" if self.compile in checks.BACKENDS else "mode": self.compile}
