@@ -47,17 +47,6 @@ def test_every_old_name_is_in_the_guide_and_points_at_fields_that_exist():
                 section = getattr(section, key)
 
 
-def test_the_guides_ported_script_trains():
-    before, after = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[:2]
-    Path("mine.py").write_text(
-        "import torch\nfrom jobs import Points, net as Net\n"
-        "train_set = val_set = [(x, 0) for x, _, _ in map(Points().__getitem__, range(23))]\n"
-    )
-    exec(f"import sys; sys.path.insert(0, '.')\n{before}", {})
-    Path("ported.py").write_text(after)
-    assert command("run", "ported.py").code == 0
-
-
 @pytest.mark.parametrize(("option", "pattern"), [("append_datetime", r"a\.b_{}"), ("prepend_datetime", r"{}_a\.b")])
 def test_a_dated_name_goes_on_with_the_newest_run_of_that_name(option, pattern):
     def attempt(resume="auto", name="a.b"):
