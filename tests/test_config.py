@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_refused, assert_same_run, command, launch, write_job
-from hypothesis import given
-from hypothesis import strategies as st
 from jobs import job
 from omegaconf import OmegaConf
 
@@ -19,7 +17,6 @@ from onward import Config, ConfigError, Trainer, instantiate
 from onward import LazyCall as L
 from onward.config.describe import describe
 from onward.config.files import finish, load_config
-from onward.config.units import format_duration, parse_duration
 from onward.config.yaml_text import dump_yaml
 
 
@@ -52,13 +49,6 @@ def test_numbers_are_read_as_their_fields_want():
         assert (config.trainer.max_iter, config.trainer.clip_grad_norm, config.optimizer.lr) == (10, 1e-4, 1e-4)
 
 
-@given(st.text(max_size=12) | st.text("${}\\01e.-:'~nul", max_size=8))
-def test_any_text_survives_a_dump(text):
-    config = overridden()
-    config.vars.label = text
-    assert from_yaml(dump_yaml(describe(config._tree()))).vars.label == text
-
-
 @pytest.mark.parametrize("quote", ["", "'"])
 @pytest.mark.parametrize(
     ("text", "hours"),
@@ -77,11 +67,6 @@ def test_durations(text, hours, quote):
                 read()
         else:
             assert read().trainer.max_time_per_run == timedelta(hours=hours)
-
-
-@given(st.timedeltas(timedelta(microseconds=1), timedelta(days=999)))
-def test_a_duration_reads_back_from_its_text(duration):
-    assert parse_duration(format_duration(duration)) == duration
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def finish(config: Config, name: str, overrides: Iterable[str]) -> Config:
     config = type(config)(**config.to_dict())
     for override in overrides:
         apply_override(config, override)
+    if isinstance(config.job, str):  # The whole section is a `${...}`.
+        config = resolve(config)
     if config.job.name is None:
         config.job.name = name
     return resolve(config)

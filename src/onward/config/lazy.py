@@ -76,6 +76,8 @@ class Call:
         self.target = locate(node["_target_"], join(path, "_target_"))
         if not callable(self.target):
             raise ConfigError(f"{join(path, '_target_')} must be a class or a function, not {self.target!r}")
+        if not isinstance(node.get("_args_", ()), list | tuple):
+            raise ConfigError(f"{join(path, '_args_')} must be a list; write it in brackets")
         self.name: str = getattr(self.target, "__name__", type(self.target).__name__)
         try:
             parameters = list(inspect.signature(self.target).parameters.values())

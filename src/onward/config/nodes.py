@@ -9,6 +9,8 @@ from onward.errors import ConfigError
 
 # A longer list or dict is the user's data, not settings: it is never copied, frozen or interpolated.
 MAX_ENTRIES = 1000
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # With aliases and references expanded.
 
 
 class FrozenError(ConfigError, AttributeError, TypeError):
@@ -95,6 +97,11 @@ def children(value: Any) -> list[tuple[Any, Any]]:
     if is_mapping(value):
         return list(value.items())
     return list(enumerate(value)) if is_sequence(value) else []
+
+
+def weight_of(value: object) -> int:
+    """What one value counts towards MAX_VALUES. Copies of a long text would fill the memory too."""
+    return 1 + len(value) // 1000 if isinstance(value, str) else 1
 
 
 def rebuild(value: Any, change: Callable[[Any, Any], Any], *, plain: bool = False) -> Any:

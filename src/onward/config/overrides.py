@@ -5,7 +5,7 @@ from typing import Any
 
 from onward.config.describe import pretty
 from onward.config.lazy import Call
-from onward.config.nodes import Items, Node, is_lazy, join
+from onward.config.nodes import MAX_DEPTH, Items, Node, is_lazy, join
 from onward.config.scalars import Text, guess, kinds_of, nearest
 from onward.config.section import Section
 from onward.config.yaml_text import parse_yaml
@@ -18,6 +18,10 @@ def apply_override(config: Section, override: str) -> None:
     keys = path.split(".")
     if not all(keys) or bool(equals) == (action == "~"):
         raise ConfigError(f"cannot read the override {override!r}; write key=value, +key=value or ~key")
+    if len(keys) > MAX_DEPTH:
+        raise ConfigError(f"the override of {'.'.join(keys[:3])}... nests deeper than {MAX_DEPTH} levels; flatten it")
+    if any("\ud800" <= each <= "\udfff" for each in override):  # So Python passes on bytes that it cannot decode.
+        raise ConfigError(f"the override {override!r} is not valid Unicode; set the terminal and the locale to UTF-8")
     parent: Any = config
     for depth, name in enumerate(keys):
         above = ".".join(keys[:depth])
@@ -85,13 +89,16 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
         return text[1:-1]
     old = _get(parent, key)
     like = old.like if isinstance(old, Text) else type(old) if type(old) in (bool, int, float, str) else None
-    if isinstance(old, Text) and like is None and type(guess(old)) in (int, float):
+    if isinstance(old, Text) and like is None and type(guess(old)) in (bool, int, float):
         like = type(guess(old))
     if isinstance(old, str) and "${" in old:
         like = None
-    wants_text = str in kinds_of(parent._field(key).type) if isinstance(parent, Section) else like is str
+    wants_text = like is str
+    if isinstance(parent, Section):
+        kinds = kinds_of(parent._field(key).type)
+        wants_text = str in kinds and list[str] not in kinds
     if text.startswith(("[", "{")) and not wants_text:
-        return parse_yaml(text, f"the value of {path}")
+        return parse_yaml(text, f"the value of {path}", depth=path.count(".") + 1)
     free = not isinstance(parent, Section)  # A section knows the type of its list's items, and can split the text.
     if free and isinstance(old, list | tuple) and text not in ("null", "None") and "${" not in text:
         raise ConfigError(f"{path} is a list, and {text!r} is not; write it in brackets: '{path}=[1,2]'")

@@ -3,8 +3,9 @@
 from typing import Any
 
 from onward.config.lazy import Call
-from onward.config.nodes import children, is_lazy, is_mapping, is_sequence, join, rebuild
-from onward.config.scalars import Text, is_quoted_number, read_argument
+from onward.config.nodes import Items, Node, children, is_lazy, is_mapping, is_sequence, join, rebuild
+from onward.config.references import check_references
+from onward.config.scalars import Text, is_needlessly_quoted, read_argument
 from onward.config.section import interpolates
 from onward.errors import ConfigError
 
@@ -47,13 +48,15 @@ def _read(value: Any, path: str, annotation: object = None, default: object = No
             return read_argument(value, annotation, default)
         except ValueError as error:
             raise ConfigError(f"{path} {error}") from None
-    if is_quoted_number(value, annotation):
+    if is_needlessly_quoted(value, annotation, default):
         return _read(Text(value), path, annotation, default)
     if not (is_lazy(value) and any(isinstance(child, str) for key, child in value.items() if key != "_target_")):
         return rebuild(value, lambda key, child: _read(child, join(path, key)))
     named = Call(value, path).named
 
     def argument(key: str, child: Any) -> Any:
+        if key in ("_partial_", "_recursive_"):
+            return _read(child, join(path, key), bool)
         if key in named:
             return _read(child, join(path, key), named[key].annotation, named[key].default)
         return _read(child, join(path, key))
@@ -85,7 +88,9 @@ def _box(_: object, value: Any) -> Any:
 
 
 def _unbox(_: object, value: Any) -> Any:
-    return value.content if isinstance(value, _Box) else rebuild(value, _unbox)
+    if isinstance(value, _Box):
+        return value.content
+    return rebuild(Items(value) if type(value) is list else Node(value) if type(value) is dict else value, _unbox)
 
 
 def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +111,7 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
         return Text(found) if from_environment else _unbox(None, found)
 
     try:
+        check_references(tree)
         root = OmegaConf.create(_box(None, tree), flags={"allow_objects": True})
         return {key: fill(value, root, key, key == "scheduler") for key, value in tree.items()}
     except OmegaConfBaseException as error:
@@ -114,4 +120,4 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
             "point ${...} at an existing key, or write \\${ for the characters themselves"
         ) from None
     except RecursionError:
-        raise ConfigError("the config's ${...} references form a circle; remove one of them") from None
+        raise ConfigError("the config's ${...} form a circle or go too deep; remove some of them") from None

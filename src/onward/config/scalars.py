@@ -4,6 +4,7 @@ YAML's own rules turn `no` into False, `010` into 8 and `1e-4` into a string. So
 and from the command line stay `Text` until their destination is known.
 """
 
+import inspect
 import numbers
 import os
 import re
@@ -15,11 +16,11 @@ from difflib import get_close_matches
 from typing import Any
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{{1,3}})?")
+_NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{{1,3}})?")
 _SPECIAL_FLOAT = re.compile(r"([-+]?)\.?(inf|nan)", re.IGNORECASE)
 # Without a type to go by, only these are numbers: `007` and `2024_01_01` stay text.
 _PLAIN_INT = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,30})")
-_PLAIN_FLOAT = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
+_PLAIN_FLOAT = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _BOOLS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLS |= {"false": False, "no": False, "off": False, "0": False}
 _NULLS = ("null", "Null", "NULL", "~")
@@ -79,11 +80,16 @@ def convert(value: object, kinds: tuple[Any, ...]) -> Any:
     raise ValueError(f"must be {wanted}, not {str(value) if isinstance(value, str) else value!r}")
 
 
-def is_quoted_number(value: object, annotation: object) -> bool:
-    """For an argument that takes numbers and no text."""
+def is_needlessly_quoted(value: object, annotation: object, default: object) -> bool:
+    """A number or a truth value in quotes, for an argument that takes those and no text."""
     kinds = kinds_of(annotation)
-    numeric = (int in kinds or float in kinds) and not {str, object, Any}.intersection(kinds)
-    return numeric and type(value) is str and bool(_NUMBER.fullmatch(value))
+    if type(value) is not str or any(kind in (str, object, Any) for kind in kinds):
+        return False
+    if annotation is inspect.Parameter.empty:  # A default tells less: `version=1` may take "2", and `save=False` "no".
+        return type(default) in (float, bool) and type(guess(value)) is type(default)
+    if bool in kinds and value.lower() in _BOOLS:
+        return True
+    return (int in kinds or float in kinds) and bool(_NUMBER.fullmatch(value))
 
 
 def read_argument(text: Text, annotation: object, default: object) -> Any:
@@ -91,7 +97,7 @@ def read_argument(text: Text, annotation: object, default: object) -> Any:
     kinds = kinds_of(annotation)
     like = text.like or type(default)
     if any(kind in _WORDS for kind in kinds):
-        if kinds != (str,):
+        if kinds != (str,) or default is None:
             kinds += (types.NoneType,)
         if float in kinds and int in kinds and "." in text:
             kinds = tuple(kind for kind in kinds if kind is not int)
@@ -115,7 +121,7 @@ def _as_int(value: object) -> int | None:
         if len(value) > 100 or not _NUMBER.fullmatch(value):
             return None
         exact = Decimal(value)
-        return int(exact) if exact == exact.to_integral_value() else None
+        return int(exact) if abs(exact) < 10**100 and exact == exact.to_integral_value() else None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
     return int(float(value)) if isinstance(value, float) and value.is_integer() else _index(value)

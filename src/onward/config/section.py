@@ -136,7 +136,10 @@ class Section:
         vars(made)["_resolved"] = True
         for name, value in values.items():
             inner = getattr(made, name)
-            setattr(made, name, inner._from_resolved(value) if isinstance(inner, Section) else value)
+            if isinstance(inner, Section) and is_mapping(value):
+                setattr(made, name, inner._from_resolved({str(key): each for key, each in value.items()}))
+            else:
+                setattr(made, name, value)
         return made
 
     def _tree(self) -> dict[str, Any]:
@@ -152,7 +155,10 @@ class Section:
         """A copy made of plain dicts and lists. Targets and ready-made objects stay as they are."""
 
         def plain(_: object, value: Any) -> Any:
-            return format_duration(value) if isinstance(value, timedelta) else rebuild(value, plain, plain=True)
+            if isinstance(value, timedelta):
+                return format_duration(value)
+            # As a plain one, a long list or mapping would pass for ready-made data.
+            return rebuild(value, plain, plain=len(nodes.children(value)) <= nodes.MAX_ENTRIES)
 
         return dict(plain(None, self._tree()))
 

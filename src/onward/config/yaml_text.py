@@ -6,16 +6,24 @@ from typing import Any
 import yaml
 
 from onward.config.describe import UNSAVED
-from onward.config.nodes import Items, Node, join
+from onward.config.nodes import MAX_DEPTH, MAX_VALUES, Items, Node, join, weight_of
 from onward.config.scalars import Text, guess
 from onward.errors import ConfigError
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000  # With aliases expanded.
 
 _UNTAGGED = "untagged"
 _TAGS = {_UNTAGGED, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
+
+_NO_BREAK = "\xa0"
+_NO_BREAK_REMEDY = "it has a no-break space, as text from a web page does; type a plain one"
+# What a line that YAML refuses may hold, and the way out.
+_SLIPS = {
+    r"^\s*```": "remove Markdown's code fence",
+    r"^ *\t": "it is indented with a tab; use spaces",
+    _NO_BREAK: _NO_BREAK_REMEDY,
+    r"[\[{,:] *\$\{": "within brackets or braces, put ${...} in quotes",
+}
 
 
 class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
@@ -24,9 +32,10 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
     DEFAULT_SCALAR_TAG = _UNTAGGED
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, depth: int = 0) -> Any:
+    """`depth` is the number of levels that will lie above it."""
     try:
-        _check_limits(text, source)
+        _check_limits(text, source, depth)
         root = yaml.compose(text, Loader=_Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -34,17 +43,25 @@ def parse_yaml(text: str, source: str) -> Any:
         if "nesting depth" in problem:  # libyaml reads ahead, and can meet its own limit first.
             raise _too_deep(source) from None
         where = f"{source}, line {mark.line + 1}" if mark else source
-        raise ConfigError(f"{where} is not valid YAML: {problem}; check indentation and quotes") from None
+        raise ConfigError(f"{where} is not valid YAML: {problem}; {_remedy(text, mark)}") from None
     except UnicodeError:
         raise ConfigError(f"{source} is not valid Unicode; save it as UTF-8") from None
     return None if root is None else _convert(root, source, "")
+
+
+def _remedy(text: str, mark: Any) -> str:
+    lines = text.splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    if len(lines) > 1 and f":{_NO_BREAK}" in lines[0]:  # YAML stumbles only on the next line.
+        return f"see line {mark.line}: {_NO_BREAK_REMEDY}"
+    found = (remedy for slip, remedy in _SLIPS.items() if lines and re.search(slip, lines[-1]))
+    return next(found, "check indentation and quotes")
 
 
 def _too_deep(source: str) -> ConfigError:
     return ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels; flatten it")
 
 
-def _check_limits(text: str, source: str) -> None:
+def _check_limits(text: str, source: str, depth: int) -> None:
     """Measure the document from its events, before anything is built or any alias expanded."""
     values = 0
     anchors: dict[str | None, tuple[int, int]] = {}  # The values and the levels behind each.
@@ -59,14 +76,15 @@ def _check_limits(text: str, source: str) -> None:
             anchor, before, level = parents.pop()
             anchors[anchor] = (values - before, level - len(parents))
         elif isinstance(event, yaml.ScalarEvent):
-            values, anchors[event.anchor] = values + 1, (1, 0)
+            weight = weight_of(event.value)
+            values, anchors[event.anchor] = values + weight, (weight, 0)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise ConfigError(f"{source}: *{event.anchor} names no finished anchor; define it before use")
             values, level = values + anchors[event.anchor][0], level + anchors[event.anchor][1]
         if parents:
             parents[-1][2] = max(parents[-1][2], level)
-        if level > MAX_DEPTH:
+        if depth + level > MAX_DEPTH:
             raise _too_deep(source)
         if values > MAX_VALUES:
             raise ConfigError(
@@ -80,7 +98,8 @@ def _convert(node: Any, source: str, path: str) -> Any:
     if node.tag not in _TAGS:
         raise ConfigError(f"{where}: the tag {node.tag} is not supported; build objects with _target_")
     if isinstance(node, yaml.ScalarNode):
-        return node.value if node.style or node.tag.endswith(":str") else Text(node.value or "null")
+        text = _text_of(node, source)
+        return text if node.style or node.tag.endswith(":str") else Text(text) if text else None
     if isinstance(node, yaml.SequenceNode):
         return Items(_convert(child, source, join(path, index)) for index, child in enumerate(node.value))
     merged: dict[Any, Any] = {}
@@ -88,7 +107,7 @@ def _convert(node: Any, source: str, path: str) -> Any:
     for key_node, child in node.value:
         if not isinstance(key_node, yaml.ScalarNode):
             raise ConfigError(f"{where}: a key must be a plain name; put it in quotes")
-        key = key_node.value
+        key = _text_of(key_node, source)
         if key == "<<" and not key_node.style:
             merged = _merge(_convert(child, source, path), where) | merged
             continue
@@ -106,6 +125,14 @@ def _convert(node: Any, source: str, path: str) -> Any:
     return Node(merged | own)
 
 
+def _text_of(node: Any, source: str) -> str:
+    """YAML takes a no-break space for a letter, which would make text of a number, or move a key up a level."""
+    text: str = node.value
+    if not node.style and text != text.strip(_NO_BREAK):
+        raise ConfigError(f"{source}, line {node.start_mark.line + 1}: {_NO_BREAK_REMEDY}")
+    return text
+
+
 def _merge(value: Any, where: str) -> dict[Any, Any]:
     parts = value if isinstance(value, list) else [value]
     if not all(isinstance(part, dict) for part in parts):
@@ -120,12 +147,25 @@ class _Dumper(yaml.SafeDumper):
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
     # OmegaConf halves the backslashes before `${`, and an odd one makes it plain text.
-    text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+    return _represent_key(dumper, re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text))
+
+
+def _represent_key(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    if re.search("[\x85\xa0\u2028\u2029]", text):  # Only double quotes keep these as they are.
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
     looks_like_text = isinstance(guess(text), str) and not re.fullmatch(r"[-+0-9_.eE]*|(?i:none|inf|nan)", text)
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if looks_like_text else "'")
 
 
+def _represent_mapping(dumper: _Dumper, mapping: dict[Any, Any]) -> yaml.MappingNode:
+    """Keys are never filled in, so their `${` needs no escape."""
+    keys = (_represent_key(dumper, key) if isinstance(key, str) else dumper.represent_data(key) for key in mapping)
+    pairs = zip(keys, map(dumper.represent_data, mapping.values()), strict=True)
+    return yaml.MappingNode("tag:yaml.org,2002:map", list(pairs), flow_style=False)
+
+
 _Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(dict, _represent_mapping)
 
 
 def dump_yaml(description: Any) -> str:
