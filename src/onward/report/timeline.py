@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.errors import RefusedError
 from onward.runs.attempts import CLEAN_ENDS, Attempt
 from onward.runs.directory import RANKS, Run
 from onward.telemetry.journal import Journal, read_journal
@@ -85,7 +86,10 @@ class Timeline:
     @classmethod
     def read(cls, run: Run) -> "Timeline":
         live = run.is_live()  # Asked first: an attempt that ends meanwhile is not taken for a crashed one.
-        attempts = run.attempts()
+        try:
+            attempts = run.attempts()
+        except OSError as error:
+            raise RefusedError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from None
         rank, lives = _stand_in(run) if not attempts else (0, [])
         for attempt in attempts:
             journal = read_journal(attempt.journal_path(0))

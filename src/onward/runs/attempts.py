@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from onward.runs.files import read_json_object, replace_json
+from onward.runs.files import Check, is_seconds, is_text, is_whole, optional, read_json_object, replace_json
 from onward.runs.hangs import Hang, describe_hangs, read_hangs
 
 EndReason = Literal[
@@ -26,6 +26,15 @@ EndReason = Literal[
 CLEAN_ENDS = frozenset({"finished", "time_limit", "signal", "requested", "exited"})
 FAILURES = frozenset({"error", "crashed", "hung"})
 PEER_DIED = "another rank has died"
+
+# The fields that are computed with. One that holds anything else counts as never written.
+_FIELDS: dict[str, Check] = {
+    **dict.fromkeys(("launched_at", "mirrored_at", "up_sec"), is_seconds),
+    **dict.fromkeys(("save_sec", "save_cost_sec", "iteration_sec"), optional(is_seconds)),
+    **dict.fromkeys(("start_iteration", "micro_batches", "threads"), is_whole),
+    **dict.fromkeys(("global_batch_size", "batch_size", "grad_accum_iter"), optional(is_whole)),
+    **dict.fromkeys(("host", "mirror", "end_reason", "end_detail"), optional(is_text)),
+}
 
 _writing = threading.Lock()  # The thread that saves updates the record too.
 
@@ -38,7 +47,8 @@ class Attempt:
 
     @classmethod
     def read(cls, path: Path) -> "Attempt":
-        return cls(path, read_json_object(path / "attempt.json") or {})
+        found = read_json_object(path / "attempt.json") or {}
+        return cls(path, {key: value for key, value in found.items() if key not in _FIELDS or _FIELDS[key](value)})
 
     @classmethod
     def begin(cls, path: Path) -> "Attempt":
@@ -95,7 +105,7 @@ class Attempt:
 
     def first_failure(self) -> str | None:
         try:
-            return (self.path / "failure.txt").read_text(encoding="utf-8") or None
+            return (self.path / "failure.txt").read_text(encoding="utf-8", errors="replace") or None
         except OSError:
             return None
 

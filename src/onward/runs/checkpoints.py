@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.runs.files import read_json_object
+from onward.runs.files import is_number, is_seconds, is_text, is_whole, mapping_of, read_json_object, with_fields
 
 if TYPE_CHECKING:
     import xxhash
@@ -24,6 +24,19 @@ DAMAGED = ".damaged"
 
 _NAME = re.compile(r"iter_(\d+)(?:_(\d+))?")
 _BLOCK_BYTES = 1 << 20
+
+_lists_files = mapping_of(with_fields({"size": lambda size: is_whole(size) and size >= 0, "checksum": is_text}))
+_has_format_1 = with_fields(
+    {
+        "format": is_whole,
+        "iteration": is_whole,
+        "attempt": is_whole,
+        "saved_at": is_seconds,
+        "metrics": mapping_of(is_number),
+        "monitor": is_text,
+        "mode": lambda mode: mode in ("min", "max"),
+    }
+)
 
 
 def new_checksum() -> "xxhash.xxh3_128":
@@ -94,19 +107,16 @@ class Checkpoint:
 
 def checked_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """Empty if it is damaged."""
-    return manifest if manifest == seal(manifest) and _lists_files(manifest) else {}
+    files = manifest.get("files")
+    if manifest != seal(manifest) or not _lists_files(files) or not all(map(_stays_inside, manifest["files"])):
+        return {}
+    # A later format is not damage, which would be set aside: its loader asks for an upgrade.
+    is_later = is_whole(manifest.get("format")) and manifest["format"] > 1
+    return manifest if is_later or _has_format_1(manifest) else {}
 
 
 def _stays_inside(name: str) -> bool:
     return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
-
-
-def _lists_files(manifest: dict[str, Any]) -> bool:
-    files = manifest.get("files")
-    return isinstance(files, dict) and all(
-        _stays_inside(name) and isinstance(file, dict) and isinstance(file.get("size"), int) and "checksum" in file
-        for name, file in files.items()
-    )
 
 
 def checksum_of(path: Path) -> str:

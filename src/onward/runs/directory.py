@@ -7,12 +7,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.checkpoints import Checkpoint, list_checkpoints
-from onward.runs.files import read_json_object, replace_json
+from onward.runs.files import is_text, is_whole, read_json_object, replace_json
 from onward.runs.lock import RunLock, is_locked
 
 FORMAT = 1
@@ -37,7 +37,7 @@ class Run:
             marker = read_json_object(path / MARKER)
         except OSError as error:
             raise RefusedError(f"cannot read {path}: {error.strerror}; check its permissions") from None
-        if marker is None or not isinstance(marker.get("format"), int):
+        if marker is None or not is_whole(marker.get("format")):
             raise RefusedError(_why_no_run(path))
         if marker["format"] > FORMAT:
             raise RefusedError(
@@ -45,6 +45,8 @@ class Run:
             )
         self.id: str = marker.get("id", "")
         self.kind: Kind = marker.get("kind", "trainer")
+        if not is_text(self.id) or self.kind not in get_args(Kind):
+            raise RefusedError(_why_no_run(path))
 
     @property
     def checkpoints_path(self) -> Path:

@@ -4,8 +4,12 @@ import errno
 import json
 import math
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+# Whether a value from a file can be used. One that is missing is passed as None.
+Check = Callable[[Any], bool]
 
 
 def sync_directory(path: Path) -> None:
@@ -47,6 +51,38 @@ def read_json_object(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def is_whole(value: Any) -> bool:
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is float or is_whole(value)
+
+
+def between(least: float, most: float) -> Check:
+    return lambda value: type(value) in (int, float) and least <= value <= most
+
+
+is_seconds = between(0, 1e11)  # Also since 1970: a date can be made of any of these.
+
+
+def optional(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def mapping_of(check: Check) -> Check:
+    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+def with_fields(checks: Mapping[str, Check]) -> Check:
+    """It may have others too, as a later version may write."""
+    return lambda value: isinstance(value, dict) and all(check(value.get(key)) for key, check in checks.items())
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

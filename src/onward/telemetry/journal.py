@@ -11,6 +11,7 @@ add to get the time of day.
     ALIVE       int64: the time, then (name code, start, thread) of each span that is still open
 """
 
+import contextlib
 import json
 import struct
 import sys
@@ -22,11 +23,53 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from onward.errors import RefusedError
+from onward.runs.files import Check, between, is_number, is_text, is_whole, mapping_of, optional
+
 NAMES, SPANS, ITERATIONS, RECORDS, ALIVE = range(1, 6)
 
 _HEADER = struct.Struct("<BII")
 _MOST_NAMES = 4096  # Then the codes start over, so that ever new names take no ever growing memory.
 _FRAME_VALUES = 3 * 1024
+
+_is_amount, _is_size = between(0, 1e30), between(1, 1e30)
+_is_mapping = mapping_of(lambda _: True)
+
+
+def _is_window(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) != 5:
+        return False
+    iterations, samples, *times = value
+    return is_whole(iterations) and _is_amount(samples) and all(map(is_whole, times))
+
+
+def _is_tag(value: Any) -> bool:
+    return all(map(is_text, value if isinstance(value, list) else [value]))
+
+
+def _is_facts(value: Any) -> bool:
+    sizes = dict.fromkeys(("global_batch_size", "world_size", "seq_length", "flops_per_sample"), _is_size)
+    checks = {**sizes, "peak_flops": optional(_is_size), "perf_tag": _is_tag}
+    return isinstance(value, dict) and all(check(value[key]) for key, check in checks.items() if key in value)
+
+
+_ROW = {"iteration": is_whole, "values": mapping_of(is_number), "window": optional(_is_window)}
+# What the readers count on in each type of record.
+_FIELDS: dict[str, dict[str, Check]] = {
+    "begin": {"epoch_offset": is_whole, "host": optional(is_text)},
+    "settings": {"facts": _is_facts},
+    "loop": {"start_iteration": is_whole, "max_iter": optional(is_whole), "thread": is_whole},
+    "metrics": _ROW,
+    "pace": _ROW,
+    "memory": {"peaks": mapping_of(_is_amount)},
+    "saved": {"iteration": is_whole, "size_bytes": optional(_is_amount)},
+    "crowded_out": {"sec": between(-1e11, 1e11)},
+    "attributes": {"thread": is_whole, "span": is_text, "attributes": _is_mapping},
+    "event": {"thread": is_whole, "name": is_text, "attributes": _is_mapping},
+    "media": {"iteration": is_whole, "key": is_text, "file": is_text},
+    "dropped": {"by": is_text, "count": is_whole},
+    "end": {"reason": optional(is_text)},
+}
 
 
 def _frame(kind: int, payload: bytes) -> bytes:
@@ -109,34 +152,62 @@ class Journal:
 
 
 def read_journal(path: Path) -> Journal:
-    """Read up to the last whole frame. A missing journal is an empty one."""
+    """Read up to the first frame that is torn or makes no sense. A missing journal is an empty one."""
     journal = Journal()
     names: list[str] = []
+    unusable = 0
     try:
-        file = path.open("rb")
-    except FileNotFoundError:
+        with path.open("rb") as file, contextlib.suppress(ValueError, RecursionError):
+            for kind, payload in _frames(file, path.stat().st_size):
+                if kind == NAMES:
+                    _add_names(names, json.loads(payload))
+                elif kind == RECORDS:
+                    unusable += _add_records(journal, json.loads(payload))
+                elif kind in (SPANS, ITERATIONS, ALIVE):
+                    _add_numbers(journal, kind, payload, names)
+    except (FileNotFoundError, NotADirectoryError):
         return journal
-    with file:
-        for kind, payload in _frames(file, path.stat().st_size):
-            if kind == NAMES:
-                first, new = json.loads(payload)
-                names[first:] = new
-            elif kind == RECORDS:
-                for record in json.loads(payload):
-                    journal.records[record["type"]].append(record)
-            elif kind in (SPANS, ITERATIONS, ALIVE):
-                _add_numbers(journal, kind, payload, names)
+    except OSError as error:
+        raise RefusedError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    if unusable:
+        journal.records["dropped"].append({"type": "dropped", "by": "reader", "count": unusable})
     if not journal.iterations:  # Then it is the thread that began the loop, or else the first.
         journal.training_thread = journal.last("loop").get("thread", 0)
     return journal
+
+
+def _add_names(names: list[str], content: Any) -> None:
+    match content:
+        case [int(first), list(new)] if 0 <= first <= len(names) and all(map(is_text, new)):
+            names[first:] = new
+        case _:
+            raise ValueError("not a frame of names")
+
+
+def _add_records(journal: Journal, content: Any) -> int:
+    """Returns how many of them cannot be used."""
+    if not isinstance(content, list):
+        raise ValueError("not a frame of records")
+    usable = list(filter(_is_usable, content))
+    for record in usable:
+        journal.records[record["type"]].append(record)
+    return len(content) - len(usable)
+
+
+def _is_usable(record: Any) -> bool:
+    if not (isinstance(record, dict) and is_text(record.get("type")) and is_whole(record.get("time"))):
+        return False
+    return all(check(record.setdefault(key, None)) for key, check in _FIELDS.get(record["type"], {}).items())
 
 
 def _add_numbers(journal: Journal, kind: int, payload: bytes, names: list[str]) -> None:
     values = array("q", payload)
     if sys.byteorder == "big":
         values.byteswap()
-    head, starts, ends = values[0], values[2::3], values[3::3]
-    labels: Any = values[1::3] if kind == ITERATIONS else map(names.__getitem__, values[1::3])
+    head, codes, starts, ends = values[0], values[1::3], values[2::3], values[3::3]
+    if len(values) % 3 != 1 or (kind != ITERATIONS and codes and not 0 <= min(codes) <= max(codes) < len(names)):
+        raise ValueError("not a frame of named triples")
+    labels: Any = codes if kind == ITERATIONS else map(names.__getitem__, codes)
     if kind == ALIVE:
         journal.last_alive, journal.open_spans = head, list(zip(labels, starts, ends, strict=True))
         return
