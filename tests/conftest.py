@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import onward
 from onward import telemetry
 
 # One thread here and in every child, so that their results can be compared bit for bit.
@@ -23,7 +24,9 @@ settings.load_profile("seeded")
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), str(Path(onward.__file__).parents[1])])
+    )
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import (
@@ -115,7 +116,8 @@ def test_eval_only_prints_the_scores_and_changes_nothing():
     before, rows = contents("job"), {row["iteration"]: row for row in history("job")}
     scores = json.loads(command("run", file, "--eval-only").out)
     assert scores == {"iteration": 12, "val_loss": rows[12]["val_loss"], "test_loss": rows[12]["test_loss"]}
-    earlier = command("run", file, "--eval-only", "checkpoint.load_path=job/checkpoints/iter_000000006")
+    with mock.patch.dict("os.environ", HOME=str(Path.cwd())):
+        earlier = command("run", file, "--eval-only", "checkpoint.load_path=~/job/checkpoints/iter_000000006")
     assert json.loads(earlier.out)["val_loss"] == rows[6]["val_loss"]
     assert contents("job") == before
     command("export", "job", "ema.safetensors", "--ema")

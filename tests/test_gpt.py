@@ -7,6 +7,9 @@ import torch
 from helpers import assert_refused, assert_same_run, command, history, state_of
 from safetensors.torch import load_file
 
+from onward import instantiate
+from onward.config.files import finish
+from onward.recipes import make_config
 from onward.recipes.gpt.model import GPT
 
 TEXT = "".join(f"line {n}: größer, 大きい\n" for n in range(60))
@@ -26,6 +29,17 @@ def test_it_learns_the_built_in_text_and_prints_a_sample():
 def test_the_default_model_has_the_published_size():
     model = GPT("x" * 65, context=64, layers=4, heads=4, width=128, dropout=0.0)
     assert sum(parameter.numel() for parameter in model.parameters()) == 804_096
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("gpt-baby", 10_745_088), ("gpt-124m", 124_373_760)])
+def test_the_larger_sizes_have_the_published_shapes_and_train(name, parameters):
+    config = finish(make_config(name), name, [])
+    with torch.device("meta"):
+        model = instantiate({**config.model, "alphabet": "x" * 65})
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+    small = ("model.width=12", "trainer.max_iter=2", "trainer.max_val_iter=1", "trainer.precision=fp32")
+    result = command("run", name, *TINY, *small)
+    assert (result.code, len(result.out)) == (0, 21)  # The sample has only characters of the text.
 
 
 def test_validation_scores_the_whole_last_tenth():

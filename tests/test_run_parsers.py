@@ -20,11 +20,11 @@ from onward.runs.directory import Claim, Run
 from onward.telemetry.journal import Encoder, read_journal
 from onward.train.interval import AutoInterval
 
-STORED = Path(__file__).parent / "fixtures/format-1"
+STORED = Path(__file__).parent / "fixtures/format-1/indexed"
 JOURNAL, ATTEMPT, MANIFEST = (
     "attempts/0002/rank0.journal",
     "attempts/0002/attempt.json",
-    "checkpoints/iter_000000007/manifest.json",
+    "checkpoints/iter_000000009/manifest.json",
 )
 NAMES, SPANS, ITERATIONS, RECORDS, ALIVE = range(1, 6)
 
@@ -130,7 +130,8 @@ def test_a_journal_that_is_torn_or_garbled_gives_all_that_lies_before(steps, dat
         rest[at] ^= data.draw(st.integers(1, 255))
         rest = data.draw(st.sampled_from([rest, rest[:at], bytes(len(rest))]))
     with run_with({JOURNAL: b"".join(pieces[:whole]) + rest}) as run:
-        shutil.rmtree(run / "attempts/0001")
+        for other in ("0001", "0003"):
+            shutil.rmtree(run / "attempts" / other)
         summary, rows = report(run), history(run)
     assert summary["time_sec"]["productive"] == sum(length for length, _ in steps[: whole // 2]) / 1e9
     assert not summary["attempts"][0]["journal_is_whole"]
@@ -156,7 +157,7 @@ RECORD_OF = {
 def test_a_record_of_the_wrong_form_costs_only_itself(record, first):
     parts = [(STORED / JOURNAL).read_bytes(), frame(RECORDS, [record])]
     with run_with({JOURNAL: b"".join(parts[:: -1 if first else 1])}) as run:
-        assert read_journal(run / JOURNAL).iterations.labels == [5, 6, 7]
+        assert read_journal(run / JOURNAL).iterations.labels == [5, 6]
         assert_every_view_works(run)
 
 
@@ -189,13 +190,13 @@ def test_a_manifest_reads_back_and_shows_any_changed_byte(files, metrics, data):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for name, content in {**files, "manifest.json": json.dumps(manifest).encode()}.items():
             Path(folder, name).write_bytes(content)
-        found = Checkpoint(7, 0, Path(folder))
+        found = Checkpoint(9, 0, Path(folder))
         assert (found.damage(), found.metrics, found.size_bytes) == (None, metrics, len(b"".join(files.values())))
         path = Path(folder, data.draw(st.sampled_from([*files, "manifest.json"])))
         content = bytearray(path.read_bytes())
         content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
         path.write_bytes(content)
-        found = Checkpoint(7, 0, Path(folder))
+        found = Checkpoint(9, 0, Path(folder))
         assert found.damage() or (path.name == "manifest.json" and found.manifest == manifest)  # As a space for a tab.
 
 
@@ -240,11 +241,13 @@ def test_junk_in_the_record_of_an_attempt(record, has_journal):
         assert AutoInterval(Run(run).attempts(), 0, 1.0).seconds() > 0
 
 
-@settings(max_examples=10)
-@given(JUNK | st.binary(max_size=9), st.binary(max_size=3))
+HANG = {"rank": 0, "phase": "iteration 5", "stalled_sec": 8.0, "where": "in g"}
+
+
+@settings(max_examples=20)
+@given(JUNK | st.binary(max_size=9) | garbled(HANG), st.binary(max_size=3))
 def test_junk_in_the_notes_of_a_hang_or_a_failure(hang, failure):
-    good = {"rank": 0, "phase": "iteration 5", "stalled_sec": 8.0, "where": "in g"}
-    files = {"attempt.json": {}, "rank0.hang": good, "rank1.hang": hang, "failure.txt": failure}
+    files = {"attempt.json": {}, "rank0.hang": HANG, "rank1.hang": hang, "failure.txt": failure}
     with run_with({f"attempts/0002/{name}": content for name, content in files.items()}) as run:
         assert Attempt.read(run / "attempts/0002").end_reason == (None if failure else "hung")
         assert_every_view_works(run)

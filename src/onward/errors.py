@@ -2,6 +2,7 @@
 
 import re
 
+_CPU_IS_FULL = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
 _PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exit")
 
 
@@ -42,3 +43,9 @@ def some_of(names: list[str], most: int) -> str:
 
 def peer_is_gone(error: BaseException) -> bool:
     return isinstance(error, PeerError) or (isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error))))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """A GPU's, or the host's."""
+    full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return full or (isinstance(error, RuntimeError) and bool(_CPU_IS_FULL.search(str(error))))

@@ -11,6 +11,15 @@ def is_cut(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def mark_split(model: object) -> None:
+    vars(model)["_onward_split"] = True
+
+
+def is_split(model: object) -> bool:
+    """Whether this rank has only a part of the model."""
+    return hasattr(model, "_onward_split")
+
+
 def local(tensor: "Tensor") -> "Tensor":
     """This rank's part, with the same memory."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -65,3 +65,8 @@ def execute(arguments: list[str]) -> None:
     except BrokenPipeError:  # As from `onward metrics RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(printable(f"onward: cannot use {error.filename}: {error.strerror}; check that path"), file=sys.stderr)
+        sys.exit(1)

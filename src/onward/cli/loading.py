@@ -4,9 +4,11 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onward.launch.importing import importing_libraries
 from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
 
@@ -15,13 +17,16 @@ if TYPE_CHECKING:
     from onward.train.trainer import Trainer
 
 
-def load_trainer(name: str, overrides: list[str], launch: Launch) -> "Trainer":
+def load_trainer(name: str, overrides: list[str], launch: Launch, trains: bool = True) -> "Trainer":
     imports = [(launch.started, clock())]
     config, code_dir = _load(name, overrides, imports)
-    with _timing(imports):
+    with _importing(imports):
         from onward.train.trainer import Trainer
 
     trainer = Trainer(config)
+    if trains:
+        with _importing(imports):
+            import_module("torch._dynamo")  # As each optimizer does.
     trainer._launch = replace(launch, code_dir=code_dir, imports=tuple(imports))
     return trainer
 
@@ -29,7 +34,7 @@ def load_trainer(name: str, overrides: list[str], launch: Launch) -> "Trainer":
 def check_config(name: str, overrides: list[str], ranks: int | None) -> "Config":
     """As far as that can be done without building anything."""
     with contextlib.redirect_stdout(sys.stderr):
-        config = load_trainer(name, overrides, Launch(clock())).config
+        config = load_trainer(name, overrides, Launch(clock()), trains=False).config
     if ranks is not None:
         from onward.parallel.shape import Shape
 
@@ -38,9 +43,10 @@ def check_config(name: str, overrides: list[str], ranks: int | None) -> "Config"
 
 
 @contextlib.contextmanager
-def _timing(stretches: list[tuple[int, int]]) -> Iterator[None]:
+def _importing(stretches: list[tuple[int, int]]) -> Iterator[None]:
     began = clock()
-    yield
+    with importing_libraries():
+        yield
     stretches.append((began, clock()))
 
 
@@ -51,12 +57,12 @@ def _load(name: str, overrides: list[str], imports: list[tuple[int, int]]) -> tu
 
     path = Path(name).expanduser()
     if not path.suffix and not path.is_file():
-        with _timing(imports):
+        with _importing(imports):
             return finish(recipes.make_config(name), name, overrides), Path.cwd()
     if "" not in sys.path:  # As under `python -m`, a config can import the project that it is run from.
         sys.path.append(str(Path.cwd()))
     if path.is_file():
-        with _timing(imports):
+        with _importing(imports):
             from onward.data.seeds import seed_plainly
         seed_plainly(_seed_in(overrides))  # The file may build ready-made objects.
     config = load_config(path, overrides)

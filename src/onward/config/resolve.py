@@ -6,27 +6,11 @@ from onward.config.lazy import Call
 from onward.config.nodes import Items, Node, children, is_lazy, is_mapping, is_sequence, join, rebuild
 from onward.config.references import check_references
 from onward.config.scalars import Text, is_needlessly_quoted, read_argument
-from onward.config.section import interpolates
+from onward.config.section import SECTION_PATHS, interpolates
 from onward.errors import ConfigError
 
 # Where the length is given in epochs, a scheduler keeps this until the data tells how many iterations those are.
 LENGTH = "${trainer.max_iter}"
-
-_SECTIONS = (
-    "job",
-    "trainer",
-    "checkpoint",
-    "telemetry",
-    "job.object_store",
-    "trainer.ema",
-    "trainer.ddp",
-    "trainer.cudnn",
-    "trainer.early_stopping",
-    "trainer.profiling",
-    "trainer.nvtx",
-    "model_parallel",
-    "checkpoint.jit",
-)
 
 
 def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
@@ -37,7 +21,7 @@ def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
 
 def _read_below(value: Any, path: str) -> Any:
     """Read the text inside a field. A field that is itself text is read by its section."""
-    if path in _SECTIONS and is_mapping(value):
+    if path in SECTION_PATHS and is_mapping(value):
         return {key: _read_below(child, join(path, key)) for key, child in value.items()}
     return value if isinstance(value, Text) else _read(value, path)
 

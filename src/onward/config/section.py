@@ -18,6 +18,7 @@ from onward.errors import ConfigError
 _S = TypeVar("_S", bound="Section")
 
 _classes: list[type["Section"]] = []
+SECTION_PATHS: set[str] = set()
 
 
 def setting(default: Any, check: Callable[[Any], Any] | None = None) -> Any:
@@ -46,6 +47,7 @@ def positive(value: float) -> float:
 def section(cls: type[_S]) -> type[_S]:
     cls = attrs.define(cls, init=False, slots=False, on_setattr=attrs.setters.NO_OP, kw_only=True)
     _classes.append(cls)
+    SECTION_PATHS.add(cls._path)
     return cls
 
 

@@ -150,7 +150,7 @@ class JitConfig(Section):
     """`torch.jit.trace`'s argument of that name."""
 
     @property
-    def on(self) -> bool:
+    def _on(self) -> bool:
         return bool(self.input_shape) if self.enabled is None else self.enabled
 
 
@@ -305,7 +305,7 @@ def _check_checkpoint(config: CheckpointConfig, job: JobConfig) -> None:
     for name in ("load_training_state", "only_load_scheduler_state"):
         if getattr(config, name) and config.load_path is None:
             raise ConfigError(f"checkpoint.{name} has no effect; set checkpoint.load_path or remove it")
-    if config.jit.on and not config.jit.input_shape:
+    if config.jit._on and not config.jit.input_shape:
         raise ConfigError("checkpoint.jit needs an example; set checkpoint.jit.input_shape, such as [1,3,224,224]")
 
 

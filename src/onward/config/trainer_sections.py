@@ -28,7 +28,7 @@ class EmaConfig(Section):
     """Update the average only after every so many iterations, with the same decay."""
 
     @property
-    def on(self) -> bool:
+    def _on(self) -> bool:
         return (self.beta, self.s, self.every) != (None, None, 1) if self.enabled is None else self.enabled
 
 
@@ -74,7 +74,7 @@ class EarlyStoppingConfig(Section):
     """By how much a score must beat the best to count as an improvement."""
 
     @property
-    def on(self) -> bool:
+    def _on(self) -> bool:
         return (self.patience, self.min_delta) != (None, 0) if self.enabled is None else self.enabled
 
 
@@ -204,5 +204,5 @@ class TrainerConfig(Section):
     """Names, each with an `onward.Callback` or its lazy call. They run in this order."""
 
     @property
-    def compile_arguments(self) -> dict[str, Any]:
+    def _compile_arguments(self) -> dict[str, Any]:
         return {} if self.compile is True else {"backend" if self.compile in checks.BACKENDS else "mode": self.compile}

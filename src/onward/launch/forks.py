@@ -6,7 +6,6 @@ It is in a session of its own, so that it outlives a killed supervisor for long 
 
 import contextlib
 import ctypes
-import gc
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from onward.launch.importing import importing_libraries
 from onward.stops import EXIT_STOPPED, PASSED_ON, held_back
 
 _SERVER = "from onward.launch.forks import serve; serve(); from onward.cli import main; main()"
@@ -114,11 +114,9 @@ def serve() -> None:
 def _load_libraries() -> None:
     given = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Should an import ask, CUDA then stays untouched.
-    gc.disable()
-    for name in _LIBRARIES:
-        import_module(name)
-    gc.freeze()  # Collections then neither take time for these objects nor copy their pages.
-    gc.enable()
+    with importing_libraries():  # Nor do collections then copy their pages in each rank.
+        for name in _LIBRARIES:
+            import_module(name)
     if not given:
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
-from onward.errors import LastingError, OnwardError, RefusedError, peer_is_gone
+from onward.errors import LastingError, OnwardError, RefusedError, is_out_of_memory, peer_is_gone
 from onward.launch.briefing import Briefing
 from onward.launch.endings import EXIT_INTERRUPTED
 from onward.report.wording import printable
@@ -88,8 +88,6 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
     if briefing is None:
         print(text, file=sys.stderr)
     else:
-        lasting = (
-            code != 1 or isinstance(error, LastingError | SystemExit) or type(error).__name__ == "OutOfMemoryError"
-        )
+        lasting = code != 1 or isinstance(error, LastingError | SystemExit) or is_out_of_memory(error)
         briefing.leave_last_words(text, echo=peer_is_gone(error), lasting=lasting)
     return code

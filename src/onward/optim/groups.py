@@ -8,6 +8,7 @@ from torch import nn
 
 from onward.config.scalars import nearest
 from onward.errors import ConfigError
+from onward.shards import is_split
 
 _NORM = re.compile(r"(Batch|Group|Instance|Layer|RMS|LocalResponse)Norm(\dd)?$")
 
@@ -36,7 +37,7 @@ def get_default_optimizer_params(
         clip_grad_norm_type=clip_grad_norm_type,
     )
     of_norms = plain | _given(weight_decay=weight_decay_norm)
-    partial = hasattr(model, "_onward_split")  # Every stage of a pipeline must have the same groups.
+    partial = is_split(model)  # Every stage of a pipeline must have the same groups.
     by_name = _checked_overrides(overrides or {}, weight_decay_bias, None if partial else model)
     kinds = [base | own for base in (plain, of_norms) for own in ({}, *by_name.values())]
     members: list[list[nn.Parameter]] = [[] for _ in kinds]

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from onward.config.sections import TrainerConfig
-from onward.errors import ConfigError
+from onward.errors import ConfigError, some_of
 from onward.optim import kernels
+from onward.optim.buffers import BufferBackup
 from onward.optim.groups import clipping_of
-from onward.optim.guard import BufferBackup, Guard
+from onward.optim.guard import Guard
 from onward.optim.stepper import Stepper
 from onward.shards import local
 
@@ -63,8 +64,8 @@ class Updater:
             self._unremarked.pop(each) for each in list(self._unremarked) if each.requires_grad and each not in owned
         ]:
             logger.warning(
-                "no optimizer trains %s%s; give one those parameters (later with add_param_group), or freeze them",
-                *(", ".join(idle[:4]), f" and {len(idle) - 4} more" if idle[4:] else ""),
+                "no optimizer trains %s; give one those parameters (later with add_param_group), or freeze them",
+                some_of(idle, 4),
             )
 
     def unscale(self, factor: float | Tensor | None) -> None:

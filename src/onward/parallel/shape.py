@@ -49,7 +49,7 @@ class Shape:
         shape = cls(stages, data, shards, tensor)
         if ranks > 1 and config.checkpoint.type is not None:
             raise ConfigError("checkpoint.type works on one process only; write your files in on_checkpoint_saved")
-        if shape.splits_model and config.checkpoint.jit.on:
+        if shape.splits_model and config.checkpoint.jit._on:
             raise ConfigError("checkpoint.jit needs the whole model; add it to the finished run, on one process")
         return shape
 

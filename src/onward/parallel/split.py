@@ -19,7 +19,7 @@ from onward.parallel.many import Caller, ManyRanks, factor_of
 from onward.parallel.pipeline import Stage, schedule
 from onward.parallel.sharding import cut_tensors, planned_modules, shard, unsharded
 from onward.parallel.tensors import global_norm, in_buckets
-from onward.shards import is_cut
+from onward.shards import is_cut, is_split, mark_split
 
 _T = TypeVar("_T")
 
@@ -28,7 +28,7 @@ class Split(ManyRanks):
     _stage: Stage | None = None
 
     def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
-        if any(map(is_cut, model.parameters())) or hasattr(model, "_onward_split"):
+        if any(map(is_cut, model.parameters())) or is_split(model):
             raise ConfigError("the model has been cut among ranks already; give a LazyCall, so that it is built anew")
         shape, given, groups = self.shape, self.config.model_parallel, self._groups
         self._model = model
@@ -43,14 +43,14 @@ class Split(ManyRanks):
         self._names = [name for name, _ in model.named_parameters()]  # Of all stages.
         if shape.stages > 1:
             layers = self._keep_own_stage(model)
-        model._onward_split = True  # type: ignore[assignment]
+        mark_split(model)
         self._caller = Caller(model)
         for part in (*layers, model):  # One at a time, so that a model from the meta device is never whole.
             self._settle(part, materialize)
             if planned:
                 cut_tensors(part, planned, groups.tensor_mesh)
             if self.config.trainer.compile and (part is not model or not layers):
-                wrap_forward(part, functools.partial(torch.compile, **self.config.trainer.compile_arguments))
+                wrap_forward(part, functools.partial(torch.compile, **self.config.trainer._compile_arguments))
             if shape.shards > 1 and part is not model:
                 shard(part, groups.shard_mesh, root=False)
         if shape.shards > 1 and shape.stages == 1:  # A stage leaves the step half way, which FSDP's root must not see.

@@ -5,7 +5,14 @@ from importlib import import_module
 from onward.config.sections import Config
 from onward.errors import ConfigError
 
-NAMES = ("gpt", "image-classifier")
+# Each with its package, and the function there that makes its config.
+_RECIPES = {
+    "gpt": ("gpt", "make_config"),
+    "gpt-baby": ("gpt", "make_baby_config"),
+    "gpt-124m": ("gpt", "make_124m_config"),
+    "image-classifier": ("image_classifier", "make_config"),
+}
+NAMES = tuple(_RECIPES)
 
 
 def make_config(name: str) -> Config:
@@ -13,5 +20,6 @@ def make_config(name: str) -> Config:
         raise ConfigError(
             f"{name!r} is no config file and no recipe; give a .py or .yaml file, or one of: {', '.join(NAMES)}"
         )
-    config: Config = import_module(f"onward.recipes.{name.replace('-', '_')}").make_config()
+    package, maker = _RECIPES[name]
+    config: Config = getattr(import_module(f"onward.recipes.{package}"), maker)()
     return config

@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from onward.errors import some_of
-from onward.runs.files import read_json_object, replace_json
+from onward.runs.files import is_seconds, is_text, is_whole, read_json_object, replace_json, with_fields
 
 _MOST_NAMED = 4
+_FIELDS = {"rank": is_whole, "phase": is_text, "stalled_sec": is_seconds, "where": is_text}
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Hang:
 
 def read_hangs(attempt: Path) -> list[Hang]:
     records = (read_json_object(path) or {} for path in attempt.glob("rank*.hang"))
-    names = Hang.__dataclass_fields__.keys()
-    hangs = [Hang(**{name: record[name] for name in names}) for record in records if names <= record.keys()]
+    hangs = [Hang(**{name: record[name] for name in _FIELDS}) for record in filter(with_fields(_FIELDS), records)]
     return sorted(hangs, key=lambda hang: hang.rank)
 
 

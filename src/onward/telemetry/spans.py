@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from enum import Enum
 from typing import Any, Self, TypeVar, cast
 
+from onward.stops import EXIT_STOPPED
 from onward.telemetry.attributes import Attributes, Event, error_event
 from onward.telemetry.names import as_text
 from onward.telemetry.recorder import MOST_UNWRITTEN, Track, clock
@@ -201,7 +202,7 @@ class Span:
 def is_failure(error: BaseException | None) -> bool:
     """Some exceptions only steer a program."""
     if isinstance(error, SystemExit):
-        return error.code not in (None, 0, 75)
+        return error.code not in (None, 0, EXIT_STOPPED)
     return error is not None and not isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit)
 
 

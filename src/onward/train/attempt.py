@@ -37,6 +37,7 @@ from onward.train.logs import AttemptLog, attempt_log
 from onward.train.loop import Loop
 from onward.train.profiling import profiling
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
+from onward.train.remedies import naming_remedies
 from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume, warm_start
 from onward.train.saving import Saver
 from onward.train.signals import StopSignals, catching_stop_signals
@@ -74,7 +75,11 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
             try:
                 launch.when_claimed(Pin(str(site.claim.run.path), site.url), site.claim.attempt.path)
                 pulse.tell(attempt=str(site.claim.attempt.path), rank=world.rank, size=world.size)
-                with configured_torch(device, config.trainer), watching_compilations(pulse):
+                with (
+                    configured_torch(device, config.trainer),
+                    watching_compilations(pulse),
+                    naming_remedies(config, device, world.size),
+                ):
                     return life.live(device, signals, pulse)
             except BaseException as error:
                 pulse.wind_up()
@@ -149,7 +154,7 @@ class _Life:
             self._ending = "finished", None
             return job, "finished"
         job.feed.check()
-        if config.checkpoint.jit.on:
+        if config.checkpoint.jit._on:
             trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
         self._announce(job, resumed=checkpoint is not None)
         site.tidy(job.ctx.iteration)
@@ -249,7 +254,7 @@ class _Life:
     def _export(self, job: Job) -> None:
         config = job.ctx.config.checkpoint.jit
         if (
-            config.on
+            config._on
             and job.ctx.rank == 0
             and not (
                 path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.jit.pt"

@@ -70,7 +70,7 @@ def build_feeds(trainer: "Trainer", layout: Layout) -> tuple[Feed, dict[str, dic
         others[kind] = {
             name: make_feed(each, seed, path_of(f"dataloader_{kind}", name), share) for name, each in loaders.items()
         }
-    if config.trainer.early_stopping.on and not others["val"]:
+    if config.trainer.early_stopping._on and not others["val"]:
         raise ConfigError("trainer.early_stopping goes by validations, and there are none; give a dataloader_val")
     return feed, others
 

@@ -85,8 +85,12 @@ _HOOKS = (
     "on_before_forward",
     "on_after_forward",
 )
-_IN_ITERATION = (*_HOOKS[1:5], *_HOOKS[14:16])
-_WITH_WHOLE_MODEL = frozenset({"on_validation_start", "on_validation_end", *_HOOKS[8:12]})
+_IN_ITERATION = frozenset(
+    hook for hook in _HOOKS if hook.endswith(("_iteration_start", "_iteration_end", "_update", "_forward"))
+)
+_WITH_WHOLE_MODEL = frozenset(
+    {"on_validation_start", "on_validation_end", "on_test_start", "on_test_end", "on_run_finished", "on_attempt_end"}
+)
 
 
 class Hooks:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -38,6 +39,12 @@ def configured_torch(device: torch.device, config: TrainerConfig) -> Iterator[No
             if value is not None:
                 stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
                 setattr(torch.backends.cudnn, name, value)
+        if config.tf32 is not None:
+            backends: Any = torch.backends
+            # Setting torch's older flag sets its newer one too. Reading it fails once the newer has been set alone.
+            for older, newer in ((backends.cuda.matmul,) * 2, (backends.cudnn, backends.cudnn.conv)):
+                stack.callback(setattr, older, "allow_tf32", newer.fp32_precision == "tf32")
+                older.allow_tf32 = config.tf32
         if config.deterministic:
             stack.callback(
                 torch.use_deterministic_algorithms,

@@ -83,7 +83,7 @@ class Job:
         self.updater.clear_gradients()  # A ready-made model may come with some.
         self.switches = Switches(self.model)
         self.ema: Ema | None = None
-        if config.trainer.ema.on:
+        if config.trainer.ema._on:
             self.ema = Ema(config.trainer.ema, parameters_of(self.model), [stepper.optimizer for stepper in steppers])
         self.checkpointer = build_checkpointer(config.checkpoint.type)
         self.used_permissions: set[str] = set()  # Options that have let a misfit pass, and will not again.

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 class Monitor:
     def __init__(self, job: Job) -> None:
         self._job, self._config = job, job.ctx.config
-        self._name, self._stops = self._config.checkpoint.monitor, self._config.trainer.early_stopping.on
+        self._name, self._stops = self._config.checkpoint.monitor, self._config.trainer.early_stopping._on
         self._warns = self._name != "val_loss"
         if self._warns and not job.evaluation_feeds["val"]:
             logger.warning(

@@ -15,6 +15,7 @@ from onward.config.sections import Config
 from onward.data.loaders import empty
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError, OnwardError, one_line
+from onward.shards import is_split
 
 SINGLE = "default"  # The name of an optimizer or a loader that the config gives none.
 
@@ -102,7 +103,7 @@ def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
         given["params"] = trainable
     elif "model" not in given and "_args_" not in node:
         return build_part({**node, "_partial_": False}, path, trainable, **given)
-    if "params" in given and hasattr(model, "_onward_split"):  # A stage may have none of them.
+    if "params" in given and is_split(model):  # A stage may have none of them.
         given["params"] = list(given["params"]) or [{"params": []}]
     return build_part({**node, "_partial_": False}, path, **given)
 

@@ -28,7 +28,7 @@ class Plateau:
         if not self.waited:
             return False
         rule = config.trainer.early_stopping
-        return rule.on and self.watched == _watched(config) and self.waited >= (rule.patience or _PATIENCE)
+        return rule._on and self.watched == _watched(config) and self.waited >= (rule.patience or _PATIENCE)
 
 
 def _watched(config: Config) -> str:

@@ -6,7 +6,6 @@ import gc
 import itertools
 import logging
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import KinetoStepTracker
 
+from onward.errors import is_out_of_memory
 from onward.runs.files import to_json
 from onward.telemetry.devices import peak_memory
 from onward.telemetry.session import active
@@ -25,11 +25,6 @@ logger = logging.getLogger(__name__)
 _WARM_UP = 3
 _MOST_TENSORS = 200
 _MOST_ALLOCATIONS = 100_000
-_CPU_IS_FULL = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_CPU_IS_FULL.search(str(error)))
 
 
 class Profiler:

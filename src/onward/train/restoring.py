@@ -10,7 +10,7 @@ from typing import Any
 from onward.checkpoint.weights import Fit, fit_weights, load_weights
 from onward.config.checks import PARTS
 from onward.config.sections import CheckpointConfig
-from onward.errors import RefusedError
+from onward.errors import RefusedError, some_of
 from onward.train.job import Job, Validations, one_time_options
 from onward.train.plateau import Plateau
 
@@ -153,7 +153,7 @@ def _check_data(job: Job, progress: dict[str, Any], choice: Choice) -> None:
 
 
 def _named(keys: list[str]) -> str:
-    return ", ".join(keys[:_MOST_NAMED]) + (f" and {len(keys) - _MOST_NAMED} more" if keys[_MOST_NAMED:] else "")
+    return some_of(keys, _MOST_NAMED)
 
 
 def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: list[str]) -> Fit:

@@ -69,7 +69,7 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
 def _source(config: Config, connect: Connection) -> str:
     """A `load_path` is where the run began, unless it names one of the run's own checkpoints."""
     (path, url), given = find_run(config.job, connect), config.checkpoint.load_path
-    if given and (Path(given).resolve().is_relative_to(path.resolve()) or given.startswith(f"{url}/")):
+    if given and (Path(given).expanduser().resolve().is_relative_to(path.resolve()) or given.startswith(f"{url}/")):
         return given
     if list_checkpoints(path / "checkpoints"):
         return str(path)

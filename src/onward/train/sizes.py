@@ -61,7 +61,7 @@ def _micro_batches(config: TrainerConfig, micro: int | None, ranks: int, recorde
     if wanted is None:
         # What the config implied at the first launch holds on other ranks too, unless it has been changed since.
         kept = recorded.get("grad_accum_iter", 0) == count and recorded.get("batch_size") == micro
-        if kept:
+        if kept and recorded.get("micro_batches"):
             return int(recorded["micro_batches"])
         whole = recorded.get("global_batch_size")
         if count is None and whole and micro and recorded.get("grad_accum_iter", 0) is None and whole % micro == 0:

@@ -12,6 +12,7 @@ from onward.config.lazy import check_calls, locate
 from onward.config.sections import Config, resolve
 from onward.data.batches import to_device
 from onward.errors import ConfigError
+from onward.shards import is_split
 from onward.telemetry.recorder import clock
 from onward.train import parts
 from onward.train.attempt import run_attempt
@@ -87,9 +88,9 @@ class Trainer:
     @classmethod
     def build_graph(cls, config: Config, model: nn.Module) -> nn.Module:
         """The module that the step is given. The weights that are saved are `model`'s."""
-        if not config.trainer.compile or hasattr(model, "_onward_split"):  # Then its layers have been compiled.
+        if not config.trainer.compile or is_split(model):  # Then its layers have been compiled.
             return model
-        compiled: Any = torch.compile(model, **config.trainer.compile_arguments)
+        compiled: Any = torch.compile(model, **config.trainer._compile_arguments)
         return cast(nn.Module, compiled)
 
     @classmethod

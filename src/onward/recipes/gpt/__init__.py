@@ -44,3 +44,23 @@ def make_config() -> Config:
     }
     config.telemetry = {"seq_length": "${vars.context}"}  # type: ignore[assignment]
     return config
+
+
+def make_baby_config() -> Config:
+    """nanoGPT's example for a GPU."""
+    return _enlarged(context=256, batch_size=64, layers=6, heads=6, width=384, dropout=0.2)
+
+
+def make_124m_config() -> Config:
+    """The shapes of the smallest GPT-2, with its vocabulary rounded up to a multiple of 64."""
+    config = _enlarged(context=1024, batch_size=16, layers=12, heads=12, width=768, vocabulary=50_304)
+    config.optimizer.lr, config.optimizer.betas = 6e-4, (0.9, 0.95)
+    return config
+
+
+def _enlarged(context: int, batch_size: int, **model: float) -> Config:
+    config = make_config()
+    config.vars["context"], config.trainer.max_iter, config.trainer.precision = context, 5000, "bf16"
+    config.dataloader_train.batch_size = config.dataloader_val.batch_size = batch_size
+    config.model.update(model)
+    return config

@@ -47,20 +47,24 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, alphabet: str, context: int, layers: int, heads: int, width: int, dropout: float) -> None:
+    def __init__(
+        self, alphabet: str, context: int, layers: int, heads: int, width: int, dropout: float, vocabulary: int = 0
+    ) -> None:
+        """A `vocabulary` larger than the alphabet adds codes that no text has."""
         super().__init__()
+        vocabulary = max(vocabulary, len(alphabet))
         if min(layers, heads, width) < 1 or width % heads:
             raise ConfigError(
                 f"model.width={width} must be a multiple of model.heads={heads}, and both, "
                 f"like model.layers={layers}, at least 1"
             )
         self.alphabet, self.context = alphabet, context
-        self.characters = nn.Embedding(len(alphabet), width)
+        self.characters = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = nn.Linear(width, len(alphabet), bias=False)
+        self.head = nn.Linear(width, vocabulary, bias=False)
         self.head.weight = self.characters.weight
         for name, module in self.named_modules():
             # What is added to the residual stream starts smaller, the more additions there are.

@@ -20,7 +20,7 @@ class PrintSample(Callback):
         model: Any = ctx.model.eval()
         codes = torch.tensor([[max(model.alphabet.find("\n"), 0)]], device=ctx.device)
         for _ in range(self._characters):
-            odds = (model(codes[:, -model.context :])[:, -1] / self._temperature).softmax(-1)
+            odds = (model(codes[:, -model.context :])[:, -1, : len(model.alphabet)] / self._temperature).softmax(-1)
             codes = torch.cat([codes, torch.multinomial(odds, 1)], dim=1)
         model.train()
         sample = (model.alphabet[code] for code in codes[0, 1:].tolist())
