@@ -3,7 +3,6 @@
 `make docs` writes the manual's config reference from the text under each field.
 """
 
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from onward.config import checks
@@ -42,8 +41,6 @@ __all__ = [
     "TelemetryConfig",
     "TrainerConfig",
     "resolve",
-    "run_path",
-    "run_url",
 ]
 
 
@@ -312,17 +309,3 @@ def _check_checkpoint(config: CheckpointConfig, job: JobConfig) -> None:
 def resolve(config: Config) -> Config:
     """A copy with every `${...}` filled in and everything that the user typed read as its type."""
     return Config._from_resolved(resolve_tree(config._tree(), interpolate=not config._resolved))
-
-
-def run_path(job: JobConfig) -> Path:
-    if job.run_dir is not None:
-        return Path(job.run_dir).expanduser()
-    return Path(job.local_root, job.project, job.group, job.name or "").expanduser()
-
-
-def run_url(job: JobConfig) -> str | None:
-    if job.s3_root is None:
-        return None
-    if job.run_dir is not None:
-        return f"{job.s3_root}/{run_path(job).resolve().name}"
-    return f"{job.s3_root}/{job.project}/{job.group}/{job.name}"

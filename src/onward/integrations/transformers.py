@@ -9,8 +9,8 @@ from typing import Any
 from onward import telemetry
 from onward.errors import missing_extra
 from onward.telemetry.names import Name
-from onward.telemetry.phases import find_open
 from onward.telemetry.session import active
+from onward.telemetry.standard import find_open
 
 try:
     from transformers import TrainerCallback

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onward.telemetry import phases
+from onward.telemetry import standard
 from onward.telemetry.devices import as_number
 from onward.telemetry.names import Name
 from onward.telemetry.rows import Values
@@ -15,23 +15,23 @@ Target = int | Callable[[], int] | None
 
 def application() -> Span:
     """The whole attempt. Its end closes open spans, the exporters and the journal, and turns telemetry off."""
-    return phases.Application()
+    return standard.Application()
 
 
 def model_init() -> Span:
-    return phases.Phase(Name.MODEL_INIT)
+    return standard.StandardSpan(Name.MODEL_INIT)
 
 
 def dataloader_init() -> Span:
-    return phases.Phase(Name.DATA_LOADER_INIT)
+    return standard.StandardSpan(Name.DATA_LOADER_INIT)
 
 
 def optimizer_init() -> Span:
-    return phases.Phase(Name.OPTIMIZER_INIT)
+    return standard.StandardSpan(Name.OPTIMIZER_INIT)
 
 
 def checkpoint_load() -> Span:
-    return phases.Pause(Name.CHECKPOINT_LOAD)
+    return standard.Pause(Name.CHECKPOINT_LOAD)
 
 
 def training_loop(
@@ -41,26 +41,26 @@ def training_loop(
     train_samples_target_or_fn: Target = None,
 ) -> Span:
     """`train_iterations_start` is how many iterations the run has completed: 0, or those of its checkpoint."""
-    return phases.TrainingLoop(
+    return standard.TrainingLoop(
         train_iterations_start, train_samples_start, train_iterations_target_or_fn, train_samples_target_or_fn
     )
 
 
 def training_iteration() -> Span:
     """One global batch and its update. One that an exception leaves does not count."""
-    return phases.Iteration()
+    return standard.Iteration()
 
 
 def validation_loop() -> Span:
-    return phases.Evaluation(Name.VALIDATION_LOOP)
+    return standard.Evaluation(Name.VALIDATION_LOOP)
 
 
 def validation_iteration() -> Span:
-    return phases.ValidationIteration()
+    return standard.ValidationIteration()
 
 
 def testing_loop() -> Span:
-    return phases.Evaluation(Name.TESTING_LOOP)
+    return standard.Evaluation(Name.TESTING_LOOP)
 
 
 def checkpoint_save(global_step: int) -> Span:
@@ -69,7 +69,7 @@ def checkpoint_save(global_step: int) -> Span:
     With the strategy `sync` the checkpoint counts once the block ends without an exception. With `async`,
     call `on_save_checkpoint_success` when it has been written.
     """
-    return phases.Save(global_step)
+    return standard.Save(global_step)
 
 
 def log(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:

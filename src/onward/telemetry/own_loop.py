@@ -17,10 +17,10 @@ from onward.telemetry.devices import rank_and_world_size
 from onward.telemetry.dispatch import Dispatcher
 from onward.telemetry.exporters.base import RunInfo
 from onward.telemetry.exporters.choice import make_exporters
-from onward.telemetry.phases import ending_of
 from onward.telemetry.recorder import JournalRecorder, Recorder
 from onward.telemetry.session import Session, active
 from onward.telemetry.settings import Settings, checked, count
+from onward.telemetry.standard import ending_of
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from onward.telemetry.recorder import Recorder, clock
 from onward.telemetry.settings import Settings
 
 if TYPE_CHECKING:
-    from onward.telemetry.phases import Application
+    from onward.telemetry.standard import Application
 
 logger = logging.getLogger(__name__)
 

@@ -24,9 +24,9 @@ from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
 from onward.runs.attempts import CLEAN_ENDS, PEER_DIED, EndReason
 from onward.telemetry.names import LIBRARY_IMPORT, Name
-from onward.telemetry.phases import Application, Pause
 from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
+from onward.telemetry.standard import Application, Pause
 from onward.train.compiling import watching_compilations
 from onward.train.environment import choose_device, configured_torch, exactness
 from onward.train.instruments import build_exporters, open_session

@@ -20,7 +20,7 @@ from onward.optim.updater import Updater
 from onward.parallel.layout import Layout
 from onward.shards import is_cut
 from onward.telemetry.names import SAMPLING
-from onward.telemetry.phases import Pause, find_open
+from onward.telemetry.standard import Pause, find_open
 from onward.train.building import (
     build_checkpointer,
     build_feeds,

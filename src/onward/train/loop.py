@@ -5,8 +5,8 @@ import time
 
 from onward.data.feed import Batches
 from onward.telemetry.names import Name
-from onward.telemetry.phases import Iteration
 from onward.telemetry.spans import timed_span
+from onward.telemetry.standard import Iteration
 from onward.train.accord import Accord
 from onward.train.job import Job
 from onward.train.passes import Passes

@@ -19,8 +19,8 @@ from onward.randomness import own_randomness
 from onward.runs.checkpoints import Checkpoint
 from onward.telemetry.devices import time_without_a_core
 from onward.telemetry.names import Name
-from onward.telemetry.phases import Pause
 from onward.telemetry.session import active
+from onward.telemetry.standard import Pause
 from onward.train.interval import AutoInterval
 from onward.train.job import Job
 from onward.train.pulse import Phase

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onward.checkpoint.mirror import Mirror, check_lineage, set_aside_superseded
 from onward.checkpoint.store import Store
-from onward.config.sections import Config, JobConfig, run_path, run_url
+from onward.config.locations import run_path, run_url
+from onward.config.sections import Config, JobConfig
 from onward.config.units import parse_duration
 from onward.errors import RefusedError
 from onward.parallel.world import World

@@ -15,8 +15,8 @@ from onward import telemetry
 from onward.integrations.lightning.callbacks import callbacks_of, stop_reason
 from onward.runs.attempts import EndReason
 from onward.telemetry.names import Name
-from onward.telemetry.phases import ending_of
 from onward.telemetry.session import active
+from onward.telemetry.standard import ending_of
 
 
 class TelemetryCallback(pl.Callback):

@@ -13,7 +13,7 @@ from onward.telemetry.settings import checked, count
 from onward.telemetry.spans import Span, is_failure
 
 
-class Phase(Span):
+class StandardSpan(Span):
     _in_block = False
 
     def __init__(self, name: str) -> None:
@@ -32,7 +32,7 @@ class Phase(Span):
     def _begin_at(self, start: int) -> Self:
         track = active.local.track
         for twin in track.open:
-            if twin.name == self.name and isinstance(twin, Phase) and track.session.on:
+            if twin.name == self.name and isinstance(twin, StandardSpan) and track.session.on:
                 track.session.fault(OnwardError(f"{self.name} starts while it is open; end it first"))
                 if twin._in_block:  # That one is sure to be ended, so this one does not count.
                     track = OFF.local.track
@@ -89,19 +89,19 @@ class Phase(Span):
             self._export(Event.create(name, attributes, msec))
 
 
-def find_open(*names: str) -> Phase | None:
+def find_open(*names: str) -> StandardSpan | None:
     """The innermost in this thread; failing that, one in another."""
     for track in (active.local.track, *active.session.recorder.tracks):
         for span in reversed(track.open[:]):
-            if span.name in names and isinstance(span, Phase):
+            if span.name in names and isinstance(span, StandardSpan):
                 return span
     return None
 
 
-def end_phase(msec: float | None, *names: str) -> None:
+def end_span(msec: float | None, *names: str) -> None:
     if (session := active.session).on:
-        if phase := find_open(*names):
-            phase._finish(session.time_of(msec), None)
+        if span := find_open(*names):
+            span._finish(session.time_of(msec), None)
         else:
             session.fault(OnwardError(f"{names[0]} ends, but is not open; start it first"))
 
@@ -112,7 +112,7 @@ def ending_of(error: BaseException | None) -> tuple[EndReason, str | None]:
     return "interrupted" if isinstance(error, KeyboardInterrupt) else "error", one_line(error)
 
 
-class Application(Phase):
+class Application(StandardSpan):
     def __init__(self) -> None:
         super().__init__(Name.APPLICATION)
 
@@ -140,7 +140,7 @@ class Application(Phase):
                 session.close(*ending_of(error), at=max(at, self._times[0]))
 
 
-class TrainingLoop(Phase):
+class TrainingLoop(StandardSpan):
     def __init__(self, start: Any, samples_start: Any, iterations_target: Any, samples_target: Any) -> None:
         super().__init__(Name.TRAINING_LOOP)
         self._given = {
@@ -160,7 +160,7 @@ class TrainingLoop(Phase):
             self._emit("training_metrics_update", update)
 
 
-class Iteration(Phase):
+class Iteration(StandardSpan):
     """One that fails is recorded as a plain span, which readers count as lost work."""
 
     name = Name.TRAINING_SINGLE_ITERATION.value
@@ -186,7 +186,7 @@ class Iteration(Phase):
             (find_open(Name.TRAINING_LOOP) or self)._emit("training_metrics_update", update, self._end)
 
 
-class Pause(Phase):
+class Pause(StandardSpan):
     """Time in which training stands still, and which rates therefore leave out."""
 
     def _starting(self, session: Session) -> None:
@@ -205,7 +205,7 @@ class Evaluation(Pause):
         self._emit(f"{kind}_metrics_update", session.meter.end_evaluation(kind))
 
 
-class ValidationIteration(Phase):
+class ValidationIteration(StandardSpan):
     def __init__(self) -> None:
         super().__init__(Name.VALIDATION_SINGLE_ITERATION)
 
@@ -246,5 +246,5 @@ class Save(Pause):
 def note_save(session: Session, step: int, at: int, size_bytes: Any, host: Span | None) -> None:
     """A checkpoint is complete, so the work before it is safe."""
     update = session.meter.saves.succeed(step, at, checked("size_bytes", size_bytes, count))
-    if session.settings.measures_saves() and isinstance(host, Phase):
+    if session.settings.measures_saves() and isinstance(host, StandardSpan):
         host._emit("save_checkpoint_success", update, at)

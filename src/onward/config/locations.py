@@ -1,0 +1,19 @@
+"""Where a job's run is kept."""
+
+from pathlib import Path
+
+from onward.config.sections import JobConfig
+
+
+def run_path(job: JobConfig) -> Path:
+    if job.run_dir is not None:
+        return Path(job.run_dir).expanduser()
+    return Path(job.local_root, job.project, job.group, job.name or "").expanduser()
+
+
+def run_url(job: JobConfig) -> str | None:
+    if job.s3_root is None:
+        return None
+    if job.run_dir is not None:
+        return f"{job.s3_root}/{run_path(job).resolve().name}"
+    return f"{job.s3_root}/{job.project}/{job.group}/{job.name}"
