@@ -15,6 +15,7 @@ from helpers import (
     contents,
     finish,
     history,
+    launch,
     report,
     start_python,
     state_of,
@@ -169,3 +170,16 @@ def test_reading_a_run_needs_no_torch():
         blocked = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; from onward.cli import main; main()"
         result = finish(start_python("-c", blocked, reader, "job"))
         assert (result.code, bool(result.out)) == (0, True), result.err
+
+
+def test_a_file_that_a_ready_made_callback_never_closes_is_flushed_at_the_exit():
+    callback = """
+class Rows(Callback):
+    def __init__(self):
+        self.file = open("rows", "w")
+    def on_iteration_end(self, ctx):
+        self.file.write(f"{ctx.iteration} ")
+config.trainer.callbacks.rows = Rows()
+"""
+    assert launch("run", write_job("max_iter=3", then=callback)).code == 0
+    assert Path("rows").read_text() == "1 2 3 "

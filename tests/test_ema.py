@@ -94,9 +94,9 @@ def test_the_traced_model_loads_without_onward():
     assert_refused(command("run", write_job(), "checkpoint.jit.input_shape=[1,5]"), "cannot trace")
     assert command("run", write_job(), "trainer.ema.beta=0.5", "checkpoint.jit.input_shape=[1,4]").code == 0
     (path,) = Path("job/exports").iterdir()
-    script = (
-        "import sys, torch; sys.modules['onward'] = None; print(torch.jit.load(sys.argv[1])(torch.ones(3, 4)).tolist())"
-    )
+    assert path.name == f"iter_000000012.float32.{'jit.pt' if hasattr(torch.jit, 'trace') else 'pt2'}"
+    loaded = "torch.export.load(sys.argv[1]).module()" if path.suffix == ".pt2" else "torch.jit.load(sys.argv[1])"
+    script = f"import sys, torch; sys.modules['onward'] = None; print({loaded}(torch.ones(3, 4)).tolist())"
     found = json.loads(finish(start_python("-c", script, path)).out)
     (model := net().eval()).load_state_dict(state_of("job")["ema"]["weights"])
     torch.testing.assert_close(torch.tensor(found), model(torch.ones(3, 4)))

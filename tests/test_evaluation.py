@@ -127,6 +127,17 @@ def test_eval_only_prints_the_scores_and_changes_nothing():
     assert not Path("other").exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "mode", "warns"), [("acc", "min", True), ("acc", "max", False), ("mape", "min", False)]
+)
+def test_a_score_that_should_rise_is_not_minimised_silently(name, mode, warns, capsys):
+    config = job(max_iter=1)
+    config.step = lambda model, batch: {"loss": model(batch[0]).sum(), name: 0.5}
+    config.checkpoint.monitor, config.checkpoint.mode = f"val_{name}", mode
+    train(config)
+    assert ("set checkpoint.mode=max" in capsys.readouterr().err) == warns
+
+
 def test_a_fast_dev_run_logs_twenty_iterations_and_keeps_nothing():
     result = command("run", write_job(), "trainer.max_iter=9999", "trainer.logging_iter=50", "--fast-dev-run")
     assert (result.code, result.err.count("/20  loss"), Path("job").exists()) == (0, 20, False), result.err

@@ -66,14 +66,41 @@ def test_a_kernel_that_the_user_chooses_later_applies():
     assert fused("job") == [False]
 
 
-def test_a_gradient_in_another_memory_layout_gives_the_same_update():
-    class Transposes(Callback):
-        def on_before_update(self, ctx):
-            ctx.model[0].weight.grad = ctx.model[0].weight.grad.t().contiguous().t()
+def transposed(tensor):
+    return tensor.t().contiguous().t()
 
-    train(job("reference"))
-    train(job(callbacks={"transposes": Transposes()}))
-    assert_same_run("job", "reference")
+
+def with_gaps(tensor):
+    return tensor.repeat_interleave(2, 1)[:, ::2]
+
+
+@pytest.mark.parametrize("relay", [transposed, with_gaps])
+@pytest.mark.parametrize("what", ["weight", "gradient", "moment"])
+def test_tensors_that_are_replaced_by_ones_of_another_memory_layout_get_the_right_update(what, relay):
+    class Replaces(Callback):
+        def on_before_update(self, ctx):
+            weight = ctx.model[0].weight
+            if what == "gradient":
+                weight.grad = relay(weight.grad)
+            elif what == "weight" and ctx.iteration >= 2:
+                weight.data = relay(weight.data)
+            elif what == "moment" and ctx.iteration >= 2:
+                state = ctx.optimizers["default"].state[weight]
+                state["exp_avg"] = relay(state["exp_avg"])
+
+    reference = job("reference")
+    reference.optimizer.fused = False
+    train(reference)
+    for _ in range(2):
+        train(job(callbacks={"replaces": Replaces(), "stop": StopAt(5)}))
+    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=1e-6)
+
+
+def test_an_update_raises_the_version_of_each_weight():
+    config, versions = job(max_iter=4, run_validation=False), []
+    config.step = lambda model, batch: versions.append(model[0].weight._version) or jobs.step(model, batch)
+    train(config)
+    assert len(set(versions)) == 4
 
 
 @pytest.mark.parametrize("way", ["hook", "global hook", "patch", "subclass"])

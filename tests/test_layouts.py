@@ -46,7 +46,11 @@ REFUSALS = {
     "sizes": ("ddp2", {"parallel": {"tensor_parallel_size": 3}}, "--nproc 3"),
     "data size": ("ddp2", {"parallel": {"data_parallel_size": 4}}, "set it to 2"),
     "shard size": ("fsdp2", {"parallel": {"shard_size": 3}}, "one of 1, 2"),
-    "batch": ("ddp2", {"trainer": {"global_batch_size": 6}}, "use 1, 3 of them"),
+    "batch": (
+        "ddp2",
+        {"trainer": {"global_batch_size": 6}},
+        "batch_size=1, which keeps the global batch, or use 1, 3 ranks",
+    ),
     "plan": ("tp2", {"parallel": {"tensor_plan": {"block.*.up": "colwise"}}}, "names no module"),
     "width": ("tp2", {"parallel": {"tensor_plan": {"blocks.*.down": "colwise"}}}, "one of 1, 5"),
     "layers": ("pp2", {"parallel": {"pipeline_num_layers": 5}}, "blocks (4)"),

@@ -228,6 +228,18 @@ def test_a_straggler_is_named(synchronous):
     assert kinds()["straggler"]["saves_sec"] == pytest.approx(100, abs=1)
 
 
+def test_a_run_that_changed_its_size_has_no_straggler_for_that():
+    with attempt(0) as life:
+        life.loop(0)
+        life.iterate(500, 1)
+    for rank in (0, 1):
+        with attempt(1000, rank=rank, world_size=2) as life:
+            life.loop(500)
+            life.iterate(100, 2)
+    assert [each["iterations"] for each in report("run")["ranks"]] == [600, 100]
+    assert "straggler" not in kinds()
+
+
 def test_a_rank_that_waits_while_another_validates_is_no_straggler():
     for rank in (0, 1):
         with attempt(0, rank=rank) as life:

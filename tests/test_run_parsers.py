@@ -129,7 +129,7 @@ def test_a_journal_that_is_torn_or_garbled_gives_all_that_lies_before(steps, dat
         at = data.draw(st.integers(0, len(pieces[whole]) - 1))
         rest[at] ^= data.draw(st.integers(1, 255))
         rest = data.draw(st.sampled_from([rest, rest[:at], bytes(len(rest))]))
-    with run_with({JOURNAL: b"".join(pieces[:whole]) + rest}) as run:
+    with run_with({JOURNAL: b"".join(pieces[:whole]) + rest, ATTEMPT: {"end_reason": "finished"}}) as run:
         for other in ("0001", "0003"):
             shutil.rmtree(run / "attempts" / other)
         summary, rows = report(run), history(run)

@@ -1,5 +1,6 @@
 """`checkpoint.jit`: a traced model that loads without Onward and without the model's code."""
 
+import contextlib
 import copy
 import warnings
 from pathlib import Path
@@ -13,6 +14,9 @@ from onward.config.sections import JitConfig
 from onward.errors import ConfigError, OnwardError, one_line
 from onward.runs.files import sync_file
 
+_HAS_JIT = hasattr(torch.jit, "trace")  # torch 2.16 has only torch.export.
+SUFFIX = "jit.pt" if _HAS_JIT else "pt2"
+
 
 def trace(model: nn.Module, config: JitConfig) -> Any:
     """Of a copy, in eval mode."""
@@ -22,13 +26,25 @@ def trace(model: nn.Module, config: JitConfig) -> Any:
         for module in twin.modules():  # Compilation and recomputation are for training.
             vars(module).pop("forward", None)
         example = torch.zeros(config.input_shape or [], dtype=dtype, device=config.device)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            return torch.jit.trace(twin.to(dtype) if dtype.is_floating_point else twin, example, strict=config.strict)
+        twin = twin.to(dtype) if dtype.is_floating_point else twin
+        if not _HAS_JIT:
+            return _exported(twin, example)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return torch.jit.trace(twin, example, strict=config.strict)
     except Exception as error:
         raise ConfigError(
             f"cannot trace the model for checkpoint.jit: {one_line(error)[:300]}; check its input_shape and dtype"
         ) from None
+
+
+def _exported(model: nn.Module, example: torch.Tensor) -> Any:
+    """For any size of batch that the model takes. torch would fix the size if the example's were 1."""
+    if example.ndim and len(example) == 1:
+        with contextlib.suppress(Exception):
+            return _exported(model, torch.cat([example] * 2))
+    return torch.export.export(
+        model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO} if example.ndim else None,)
+    )
 
 
 def write_traced(model: nn.Module, config: JitConfig, path: Path) -> None:
@@ -37,7 +53,7 @@ def write_traced(model: nn.Module, config: JitConfig, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
         with scratch.open("wb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            torch.jit.save(traced, file)
+            torch.jit.save(traced, file) if _HAS_JIT else torch.export.save(traced, file)
         sync_file(scratch)
         scratch.replace(path)
     except (OSError, RuntimeError) as error:

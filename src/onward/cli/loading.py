@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onward.launch.importing import importing_libraries
+from onward.launch.importing import expect_users_objects, importing_libraries
 from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
 
@@ -23,10 +23,9 @@ def load_trainer(name: str, overrides: list[str], launch: Launch, trains: bool =
     with _importing(imports):
         from onward.train.trainer import Trainer
 
-    trainer = Trainer(config)
-    if trains:
-        with _importing(imports):
+        if trains:
             import_module("torch._dynamo")  # As each optimizer does.
+    trainer = Trainer(config)
     trainer._launch = replace(launch, code_dir=code_dir, imports=tuple(imports))
     return trainer
 
@@ -58,13 +57,15 @@ def _load(name: str, overrides: list[str], imports: list[tuple[int, int]]) -> tu
     path = Path(name).expanduser()
     if not path.suffix and not path.is_file():
         with _importing(imports):
-            return finish(recipes.make_config(name), name, overrides), Path.cwd()
+            config = recipes.make_config(name)
+        return finish(config, name, overrides), Path.cwd()
     if "" not in sys.path:  # As under `python -m`, a config can import the project that it is run from.
         sys.path.append(str(Path.cwd()))
     if path.is_file():
         with _importing(imports):
             from onward.data.seeds import seed_plainly
         seed_plainly(_seed_in(overrides))  # The file may build ready-made objects.
+    expect_users_objects()
     config = load_config(path, overrides)
     if hasattr(config.model, "parameters") and config.trainer.seed != _seed_in(overrides):
         print(

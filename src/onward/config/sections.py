@@ -144,7 +144,7 @@ class JitConfig(Section):
     device: str = setting("cpu")
     """The device on which to trace."""
     strict: bool = setting(True)
-    """`torch.jit.trace`'s argument of that name."""
+    """`torch.jit.trace`'s argument of that name, where torch still has that function."""
 
     @property
     def _on(self) -> bool:

@@ -185,7 +185,7 @@ def _of_chance(key: Key, suspects: list[str]) -> Verdict:
 
 def lacking_kernel(error: str) -> Verdict | None:
     """torch refuses such an operation, since the drill asks for deterministic ones."""
-    if (match := re.search(r"Error: (.*) does not have a deterministic implementation", error)) is None:
+    if (match := re.search(r"no deterministic kernel for (.*) on \w+;", error)) is None:
         return None
     remedy = "Replace it; until then a resume restores the state, but no two runs have the same bits."
     return Verdict(

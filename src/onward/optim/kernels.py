@@ -8,10 +8,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from onward.optim.adamw import AdamW
-from onward.shards import local
+from onward.shards import is_cut, local
 
 # The fused SGD and Adagrad refuse sparse gradients, and SGD also a parameter whose first gradient comes late.
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def choose_kernels(optimizer: Any) -> None:
@@ -30,6 +31,37 @@ def keep_kernels(optimizer: Any, saved: list[dict[str, Any]]) -> None:
             optimizer.param_groups[index]["fused"] = saved[index].get("fused") if index < len(saved) else None
 
 
+def ready_for_fusing(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The fused kernel takes a weight, its gradient and its moments for laid out alike, and never checks that.
+
+    Any of them may have been replaced since the last update, as by `weight.data = qr(weight).Q`. Returns the weights
+    that it will change.
+    """
+    weights = []
+    for group in optimizer.param_groups if type(optimizer) in _FUSABLE else ():
+        for weight in group["params"] if group["fused"] else ():
+            if (gradient := weight.grad) is not None:
+                weights.append(weight)
+                state = optimizer.state.get(weight) or {}
+                alike = weight.is_contiguous() and gradient.is_contiguous()
+                for name in _MOMENTS:
+                    alike = alike and (name not in state or state[name].is_contiguous())
+                if not alike and not is_cut(weight):
+                    _lay_out_alike(weight, state, group)
+    return weights
+
+
+def _lay_out_alike(weight: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
+    if weight.grad.is_sparse or not _is_dense(weight):
+        group["fused"] = None  # It has gaps, which no layout of the others would mend.
+        return
+    if weight.grad.stride() != weight.stride():
+        weight.grad = torch.empty_like(weight).copy_(weight.grad)
+    for name in _MOMENTS:
+        if name in state and state[name].stride() != weight.stride():
+            state[name] = torch.empty_like(weight, dtype=state[name].dtype).copy_(state[name])
+
+
 def is_fused(optimizer: Optimizer) -> bool:
     """Whether it skips its update when it has a `found_inf` of 1."""
     if type(optimizer) in _FUSABLE:
@@ -42,10 +74,16 @@ def _is_free(group: dict[str, Any]) -> bool:
     return unchosen and all(_is_fusable(local(each)) for each in group["params"])
 
 
+def _is_dense(weight: torch.Tensor) -> bool:
+    """Its elements fill a block of memory, in any order."""
+    if weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return weight.permute(sorted(range(weight.ndim), key=weight.stride, reverse=True)).is_contiguous()
+
+
 def _is_fusable(weight: torch.Tensor) -> bool:
     plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout == torch.strided
-    dense = plain and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
-    return dense and weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
+    return plain and _is_dense(weight) and weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
 
 
 def step(optimizer: Any) -> None:

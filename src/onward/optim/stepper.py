@@ -168,7 +168,7 @@ class Stepper:
                 if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
                 elif isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == parameter.shape:
-                    loaded[key] = torch.empty_like(parameter).copy_(value)  # Fused kernels need its memory format.
+                    loaded[key] = torch.empty_like(parameter).copy_(value)  # As an optimizer would have made it.
                 elif isinstance(value, str):  # And has taken text for a list.
                     loaded[key] = value
 

@@ -76,12 +76,6 @@ class Updater:
             factor = factor / self.scaler.scale(torch.ones((), device=self._probe.device))
         return _multiply(self._parameters, factor)
 
-    def conform_gradients(self) -> None:
-        """A fused kernel would misread one that a callback has replaced by a tensor of another memory layout."""
-        for each in self._with_gradients():
-            if each.grad is not None and not each.grad.is_sparse and each.grad.stride() != each.stride():
-                each.grad = torch.empty_like(each).copy_(each.grad)
-
     def update(self) -> dict[str, float | Tensor]:
         """Returns what to log: the rates that it used, and the gradient's norm before clipping."""
         parameters, values = self._with_gradients(), self._rates()
@@ -96,12 +90,15 @@ class Updater:
             _multiply(parameters, torch.as_tensor(self._max_norm / (norm + 1e-6)).clamp(max=1.0))
         for stepper in self.steppers:
             optimizer: Any = stepper.optimizer
+            fused = kernels.ready_for_fusing(optimizer)
             if not isinstance(skip, bool) and kernels.is_fused(optimizer):
                 optimizer.found_inf = skip.float()  # It skips without a host sync.
                 self._step(optimizer)
                 del optimizer.found_inf
             elif not skip:
                 self._step(optimizer)
+            if fused:
+                torch.autograd.graph.increment_version(fused)  # As the other kernels do; a cache may go by it.
         if self._scales:
             self._probe.grad = torch.as_tensor(norm).to(self._probe, copy=True)
             self.scaler.unscale_(self._prober)

@@ -78,6 +78,9 @@ def cut_tensors(module: nn.Module, planned: dict[nn.Module, ParallelStyle], mesh
 
 def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
     scalars = {each for each in module.parameters() if not each.ndim}  # FSDP cannot cut these.
+    for each in module.parameters():
+        if type(each) is nn.Parameter and not each.is_contiguous():  # FSDP refuses channels_last.
+            each.data = each.data.contiguous()
     fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)
 
 

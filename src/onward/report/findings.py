@@ -152,9 +152,9 @@ def _slow_validation(accounts: list[Account], totals: dict[str, float]) -> _Foun
 def _straggler(ranks: list[RankSums]) -> _Found:
     if found := straggler(ranks):
         worst, where, excess = found
-        story = f"Rank {worst.rank} on {worst.host} takes {duration(excess / 1e9)} longer an iteration {where}"
+        story = f"Rank {worst.rank} on {worst.host} takes {duration(excess / 1e9)} longer an iteration"
         remedy = "Check its machine and its share of the data, or leave that machine out"
-        yield "straggler", excess * worst.iterations / 1e9, f"{story} than the others. {remedy}"
+        yield "straggler", excess * worst.iterations / 1e9, f"{story} than the others, {where}. {remedy}"
 
 
 def _hangs(accounts: list[Account], totals: dict[str, float]) -> _Found:

@@ -91,10 +91,13 @@ def _ranks(ranks: list[dict[str, Any]]) -> str:
     if len(ranks) < 2:
         return ""
     entries = ("productive", "data_wait", "startup")
-    waiting = sorted(ranks, key=lambda each: -each["time_sec"]["data_wait"])[:16]
-    rows = ([each["rank"], each["host"], *(duration(each["time_sec"][key]) for key in entries)] for each in waiting)
-    table = _table((">rank", "host", *(f">{entry}" for entry in entries)), rows)
-    return f"<h2>Ranks that waited longest for data</h2>{table}"
+    waiting = sorted(ranks, key=lambda each: -each["time_sec"]["data_wait"] / (each["iterations"] or 1))[:16]
+    rows = (
+        [each["rank"], each["host"], each["iterations"], *(duration(each["time_sec"][key]) for key in entries)]
+        for each in waiting
+    )
+    table = _table((">rank", "host", ">iterations", *(f">{entry}" for entry in entries)), rows)
+    return f"<h2>Ranks that waited longest for an iteration's data</h2>{table}"
 
 
 def _curves(timeline: Timeline) -> Iterator[str]:

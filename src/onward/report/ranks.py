@@ -13,7 +13,7 @@ from onward.telemetry.names import Name
 
 # Ranks wait for each other in every iteration, so that whole iterations often take all of them
 # equally long. What a rank does on its own tells more, and is looked at first.
-_COSTS = ("waiting for data", "in its forward pass", "in all")
+_COSTS = ("waiting for data", "in its forward pass", "overall")
 _LEAST_SHARE = 0.15  # Of an iteration.
 _LEAST_NS = 0.5e9
 
@@ -25,15 +25,21 @@ class RankSums:
     iterations: int = 0  # Kept ones.
     ledger: Counter[str] = field(default_factory=Counter)
     costs: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_COSTS, 0.0))
+    attempts: dict[int, "RankSums"] = field(default_factory=dict)  # Its parts, by number.
 
-    def add(self, account: Account) -> None:
-        ledger, kept = account.ledger, len(account.kept)
-        self.host = account.life.host or self.host
-        self.iterations += kept
-        self.ledger.update(ledger)
+    @classmethod
+    def of(cls, rank: int, account: Account) -> "RankSums":
+        ledger, kept = Counter(account.ledger), len(account.kept)
         wait = ledger["data_wait"] - account.first_wait
         forward = account.time_in(Name.MODEL_FORWARD) * kept / (len(account.life.kept_flags) or 1)
-        for name, cost in zip(_COSTS, (wait, forward, ledger["productive"] + wait), strict=True):
+        costs = zip(_COSTS, (wait, forward, ledger["productive"] + wait), strict=True)
+        return cls(rank, account.life.host, kept, ledger, dict(costs))
+
+    def add(self, part: "RankSums") -> None:
+        self.host = part.host or self.host
+        self.iterations += part.iterations
+        self.ledger.update(part.ledger)
+        for name, cost in part.costs.items():
             self.costs[name] += cost
 
     @property
@@ -45,20 +51,35 @@ class RankSums:
         return {"rank": self.rank, "host": self.host, "iterations": self.iterations, "time_sec": seconds}
 
 
+_Straggler = tuple[RankSums, str, float]  # The rank, where it loses time, and how many nanoseconds an iteration.
+
+
 def rank_sums(timeline: Timeline, accounts: list[Account]) -> list[RankSums]:
     sums: dict[int, RankSums] = {}
     others = ((rank, Account.of(life)) for rank, life in timeline.other_ranks())
     for rank, account in itertools.chain(((timeline.rank, account) for account in accounts), others):
-        sums.setdefault(rank, RankSums(rank)).add(account)
+        whole, part = sums.setdefault(rank, RankSums(rank)), RankSums.of(rank, account)
+        whole.add(part)
+        whole.attempts.setdefault(account.life.attempt.number, RankSums(rank)).add(part)
     return [sums[rank] for rank in sorted(sums)]
 
 
-def straggler(ranks: list[RankSums]) -> tuple[RankSums, str, float] | None:
-    """The rank, where it loses time, and how many nanoseconds an iteration."""
-    ranks = [each for each in ranks if each.iterations]
+def straggler(ranks: list[RankSums]) -> _Straggler | None:
+    """Ranks are compared only over attempts that they made together: on fewer ranks an iteration takes another time."""
+    teams: dict[tuple[int, ...], list[RankSums]] = {}
+    for number in sorted({number for each in ranks for number in each.attempts}):
+        parts = [part for each in ranks if (part := each.attempts.get(number)) and part.iterations]
+        members = tuple(part.rank for part in parts)
+        for whole, part in zip(teams.setdefault(members, [RankSums(rank) for rank in members]), parts, strict=True):
+            whole.add(part)
+    found = filter(None, map(_slowest, teams.values()))
+    return max(found, key=lambda each: each[0].iterations * each[2], default=None)
+
+
+def _slowest(ranks: list[RankSums]) -> _Straggler | None:
     if len(ranks) < 2:
         return None
-    iteration = statistics.median_low(each.costs["in all"] / each.iterations for each in ranks)
+    iteration = statistics.median_low(each.costs["overall"] / each.iterations for each in ranks)
     longest_pause = max(each.paused for each in ranks)
     for cost in _COSTS:
         means = [each.costs[cost] / each.iterations for each in ranks]

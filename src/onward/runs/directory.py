@@ -93,7 +93,8 @@ def first_good(run: Run, candidates: list[Checkpoint], warn: Callable[[str], obj
 
 def _why_no_run(path: Path) -> str:
     if not path.exists():
-        return f"{path} does not exist; give a run directory, such as runs/default/default/NAME"
+        named = (each.parent for each in sorted(Path("runs").glob(f"*/*/*/{MARKER}")) if each.parent.name == path.name)
+        return f"{path} does not exist; give a run directory, such as {next(named, 'runs/default/default/NAME')}"
     if (path / MARKER).exists():
         return f'{path / MARKER} is damaged; restore it from a copy, or write {{"format": {FORMAT}}} into it'
     if inner := next((found for depth in range(1, 5) for found in path.glob("*/" * depth + MARKER)), None):

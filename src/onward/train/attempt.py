@@ -13,7 +13,7 @@ import torch
 
 import onward
 from onward import telemetry
-from onward.checkpoint.tracing import trace, write_traced
+from onward.checkpoint.tracing import SUFFIX, trace, write_traced
 from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe, differences
 from onward.config.sections import Config, TrainerConfig
@@ -257,7 +257,7 @@ class _Life:
             config._on
             and job.ctx.rank == 0
             and not (
-                path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.jit.pt"
+                path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.{SUFFIX}"
             ).exists()
         ):
             with job.averaged():

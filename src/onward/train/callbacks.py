@@ -115,15 +115,13 @@ class Hooks:
     def mute(self, hook: str) -> None:
         self._listeners[hook].clear()
 
-    def fire(self, hook: str) -> bool:
-        """Returns whether any callback has this hook."""
+    def fire(self, hook: str) -> None:
         if not (listeners := self._listeners[hook]):
-            return False
+            return
         ctx = self._ctx
         plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
         for listener in listeners:
             listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
-        return True
 
     def fire_in_pass(self, hook: str, number: int, batch: Any, output: Any = None) -> None:
         """The micro-batch's own randomness is under way, and is put back."""

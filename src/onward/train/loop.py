@@ -47,8 +47,7 @@ class Loop:
             job.begin_iteration()
             hooks.fire("on_iteration_start")
             span._samples = self._passes.run(batches)
-            if hooks.fire("on_before_update"):
-                updater.conform_gradients()
+            hooks.fire("on_before_update")
             if job.ema is not None:
                 job.ema.follow()
             with timed_span(_UPDATE):
@@ -61,7 +60,8 @@ class Loop:
             ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
             self._validator.note_iteration(epoch_before)
             self._scribe.log_if_due()
-            if hooks.fire("on_iteration_end") and job.logbook.due:
+            hooks.fire("on_iteration_end")
+            if job.logbook.due:  # A callback has logged.
                 self._scribe.log_if_due()
         job.stopper.note_iteration(time.perf_counter() - began)
         self._saver.note_iteration(epoch_before)

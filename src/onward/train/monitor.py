@@ -1,12 +1,15 @@
 """The score that `checkpoint.monitor` names, as early stopping sees it."""
 
 import logging
+import re
 
 from onward.config.scalars import nearest
 from onward.errors import ConfigError
 from onward.train.job import Job
 
 logger = logging.getLogger(__name__)
+
+_GAINS = re.compile(r"(^|[^a-z])(acc|accuracy|auc|auroc|bleu|dice|f1|m?iou|map|precision|psnr|recall|reward|ssim)\d*$")
 
 
 class Monitor:
@@ -18,6 +21,10 @@ class Monitor:
             logger.warning(
                 "checkpoint.monitor=%s is looked at after validations, and there are none; give a dataloader_val",
                 self._name,
+            )
+        if self._config.checkpoint.mode == "min" and _GAINS.search(self._name.lower()):
+            logger.warning(
+                "the lowest %s counts as the best; if that is the wrong way round, set checkpoint.mode=max", self._name
             )
 
     def note_validation(self) -> ConfigError | None:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 
 from onward.stops import PASSED_ON, STOP_SIGNALS
 
+_ON_CTRL_C = b"\nstopping after this iteration; Ctrl-C again leaves at once, without saving\n"
+
 
 class StopSignals:
     def __init__(self) -> None:
         self.received: str | None = None
         self._owner = os.getpid()
-        self._interrupted = False
+        self._interrupted, self._speaks = False, os.environ.get("LOCAL_RANK", "0") == "0"
 
     def __call__(self, number: int, frame: object) -> None:
         if os.getpid() != self._owner:  # A process that the user's code forked must stay killable.
@@ -24,7 +26,7 @@ class StopSignals:
                 raise KeyboardInterrupt
             self._interrupted = True
             with contextlib.suppress(OSError):  # Not print: the interrupted code may hold its lock.
-                os.write(2, b"\nstopping after this iteration; Ctrl-C again leaves at once, without saving\n")
+                os.write(2, _ON_CTRL_C if self._speaks else b"")
         self.received = self.received or signal.Signals(number).name
 
     def install(self) -> None:

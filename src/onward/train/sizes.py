@@ -25,19 +25,7 @@ class Sizes:
         count = _micro_batches(config, feed.batch_size, ranks, recorded)
         global_batch = feed.batch_size and feed.batch_size * count
         if count % ranks:
-            whole = (
-                f"global batch of {global_batch} is {count} micro-batches"
-                if global_batch
-                else f"iteration has {count} micro-batches"
-            )
-            size = feed.batch_size or 1
-            other = (
-                f"a smaller batch_size, or for a new run trainer.global_batch_size={-(-count // ranks) * ranks * size}"
-            )
-            raise ConfigError(
-                f"the {whole}, which {ranks} data-parallel ranks cannot share; use {divisors(count)} of them"
-                + (f", {other}" if global_batch else "")
-            )
+            raise _cannot_share(count, feed.batch_size, ranks)
         if config.max_epochs is None:
             assert config.max_iter is not None
             return cls(count, global_batch, config.max_iter, None)
@@ -54,6 +42,17 @@ class Sizes:
 
     def reached(self, iteration: int, epoch: int) -> bool:
         return iteration >= self.max_iter or epoch >= (self.max_epochs or math.inf)
+
+
+def _cannot_share(count: int, size: int | None, ranks: int) -> ConfigError:
+    parts = f"{count} micro-batch{'es' * (count > 1)}"
+    remedies = [f"use {divisors(count)} rank{'s' * (count > 1)}"]
+    if size is not None:
+        fitting = [each for each in range(1, size) if size * count % (each * ranks) == 0]
+        remedies[:0] = [f"set the loader's batch_size={fitting[-1]}, which keeps the global batch"] if fitting else []
+        remedies.append(f"for a new run set trainer.global_batch_size={-(-count // ranks) * ranks * size}")
+    whole = f"iteration has {parts}" if size is None else f"global batch of {size * count} is {parts}"
+    return ConfigError(f"the {whole}, which {ranks} data-parallel ranks cannot share; {', or '.join(remedies)}")
 
 
 def _micro_batches(config: TrainerConfig, micro: int | None, ranks: int, recorded: Mapping[str, Any]) -> int:
