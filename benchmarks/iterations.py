@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import onward
 
-WARM_UP, TIMED = 30, 200
+WARM_UP, TIMED = 100, 400
 LENGTH = WARM_UP + TIMED + 1
 BATCH_SIZE, RATE = 32, 1e-3
 
@@ -159,7 +159,7 @@ def _quietly_on_one_thread():
     torch.set_num_threads(threads)
 
 
-def compare(make_data, settings, rounds=41, sides=tuple(SIDES)):
+def compare(make_data, settings, rounds=31, sides=tuple(SIDES)):
     """Each side's seconds for an iteration, round by round."""
     times = {side: [] for side in sides}
     with _quietly_on_one_thread():

@@ -1,13 +1,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import CHILDRENS_PATH
 from hypothesis import HealthCheck, settings
 
-import onward
 from onward import telemetry
 
 # One thread here and in every child, so that their results can be compared bit for bit.
@@ -24,9 +23,7 @@ settings.load_profile("seeded")
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), str(Path(onward.__file__).parents[1])])
-    )
+    monkeypatch.setenv("PYTHONPATH", CHILDRENS_PATH)
 
 
 def pytest_runtest_setup(item):

@@ -14,10 +14,14 @@ from unittest import mock
 
 import torch
 
+import onward
 from onward import Trainer
 from onward.checkpoint.format import read_state
 from onward.cli import main
 from onward.runs.checkpoints import list_checkpoints
+
+# Child processes find the tests' modules, and the same Onward as this one.
+CHILDRENS_PATH = os.pathsep.join([str(Path(__file__).parent), str(Path(onward.__file__).parents[1])])
 
 
 def start(*arguments, **environment):

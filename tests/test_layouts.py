@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same_run, command, history, report, saved_iterations, state_of, train
+from helpers import CHILDRENS_PATH, assert_same_run, command, history, report, saved_iterations, state_of, train
 from rank_jobs import LAYOUTS, make, on_ranks
 from safetensors.torch import load_file
 
@@ -122,7 +122,7 @@ def steps():
 def launched(tmp_path_factory):
     folder, errors = tmp_path_factory.mktemp("ranks"), {}
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        patch.setenv("PYTHONPATH", CHILDRENS_PATH)
         train(make("one", "one"))
         command("export", "one", "one.safetensors")
         for count in (2, 3, 4):

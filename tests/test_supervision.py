@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import troubles
 from helpers import (
+    CHILDRENS_PATH,
     assert_nothing_is_left,
     assert_refused,
     assert_same_run,
@@ -39,7 +40,7 @@ def struck(name):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken")
-    assert launch("run", JOB, f"job.run_dir={run}", "--nproc", 2, PYTHONPATH=str(Path(JOB).parent)).code == 0
+    assert launch("run", JOB, f"job.run_dir={run}", "--nproc", 2, PYTHONPATH=CHILDRENS_PATH).code == 0
     return run
 
 

@@ -28,6 +28,7 @@ def trace(model: nn.Module, config: JitConfig) -> Any:
         example = torch.zeros(config.input_shape or [], dtype=dtype, device=config.device)
         twin = twin.to(dtype) if dtype.is_floating_point else twin
         if not _HAS_JIT:
+            twin(example)  # Within torch.export, a wrong shape would also be logged at length.
             return _exported(twin, example)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return torch.jit.trace(twin, example, strict=config.strict)

@@ -1,5 +1,6 @@
 """The quickest way to an optimizer's update: its fused kernel, and none of the bookkeeping that nobody reads."""
 
+import functools
 from typing import Any
 
 import torch
@@ -42,16 +43,22 @@ def ready_for_fusing(optimizer: Optimizer) -> list[torch.Tensor]:
         for weight in group["params"] if group["fused"] else ():
             if (gradient := weight.grad) is not None:
                 weights.append(weight)
-                state = optimizer.state.get(weight) or {}
-                alike = weight.is_contiguous() and gradient.is_contiguous()
-                for name in _MOMENTS:
-                    alike = alike and (name not in state or state[name].is_contiguous())
-                if not alike and not is_cut(weight):
-                    _lay_out_alike(weight, state, group)
+                if not (weight.is_contiguous() and gradient.is_contiguous()) or _has_odd_moment(optimizer, weight):
+                    _lay_out_alike(weight, optimizer.state.get(weight, {}), group)
     return weights
 
 
+def _has_odd_moment(optimizer: Optimizer, weight: torch.Tensor) -> bool:
+    if weight.ndim > 1:  # Otherwise there is only one layout without gaps.
+        for moment in optimizer.state.get(weight, {}).values():
+            if type(moment) is torch.Tensor and not moment.is_contiguous():
+                return True
+    return False
+
+
 def _lay_out_alike(weight: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
+    if is_cut(weight):  # FSDP and DTensor lay these out themselves.
+        return
     if weight.grad.is_sparse or not _is_dense(weight):
         group["fused"] = None  # It has gaps, which no layout of the others would mend.
         return
@@ -87,19 +94,36 @@ def _is_fusable(weight: torch.Tensor) -> bool:
 
 
 def step(optimizer: Any) -> None:
-    """torch wraps each `step` to run hooks and to mark it for profilers, which takes 30 µs even with neither."""
+    """torch wraps a `step` for hooks, profilers and the compiler, which takes 50 µs even with none of them."""
     own = type(optimizer).step
     patched = vars(optimizer).get("step")  # A scheduler's patch only notes the call.
     if (
-        type(optimizer).__module__.startswith("torch.optim.")
-        and (patched is None or (getattr(patched, "__wrapped__", None) is own and _is_schedulers(patched)))
-        and own.__code__.co_qualname.startswith("Optimizer.profile_hook_step")
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or profiler._is_profiler_enabled)
+        (bare := _unwrapped(own)) is None
+        or (patched is not None and not (getattr(patched, "__wrapped__", None) is own and _is_schedulers(patched)))
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or profiler._is_profiler_enabled
+        or optimizer.defaults.get("differentiable")
     ):
-        own.__wrapped__(optimizer)
-    else:
         optimizer.step()
+        return
+    torch._C._set_grad_enabled(False)
+    try:
+        bare(optimizer)
+    finally:
+        torch._C._set_grad_enabled(True)
+
+
+@functools.cache
+def _unwrapped(step: Any) -> Any:
+    """None unless it is one of torch's own, in just the two wrappers that torch is known to give it."""
+    for wrapper in ("Optimizer.profile_hook_step.<locals>.wrapper", "_use_grad_for_differentiable.<locals>._use_grad"):
+        if getattr(getattr(step, "__code__", None), "co_qualname", None) != wrapper:
+            return None
+        step = step.__wrapped__
+    return step if step.__module__.startswith("torch.optim.") else None
 
 
 def _is_schedulers(patch: Any) -> bool:

@@ -98,7 +98,7 @@ class Updater:
             elif not skip:
                 self._step(optimizer)
             if fused:
-                torch.autograd.graph.increment_version(fused)  # As the other kernels do; a cache may go by it.
+                torch._C._increment_version(fused)  # As the other kernels do; a cache may go by it.
         if self._scales:
             self._probe.grad = torch.as_tensor(norm).to(self._probe, copy=True)
             self.scaler.unscale_(self._prober)

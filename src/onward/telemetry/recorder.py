@@ -143,7 +143,9 @@ class JournalRecorder(Recorder):
                 count += (len(spans) + len(iterations)) // 3
                 frames.append(self._encoder.spans(track.number, spans))
                 frames.append(self._encoder.iterations(track.number, iterations))
-            flat = [each for span, *place in still_open if span._end is None for each in (span.name, *place)]
+            # A span that has been entered again since has another start.
+            still_open = [each for each in still_open if each[0]._end is None and each[0]._start == each[1]]
+            flat = [each for span, *place in still_open for each in (span.name, *place)]
             frames.append(self._encoder.alive(clock(), flat))
             try:
                 self._append(b"".join(frames), durable)

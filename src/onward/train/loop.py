@@ -15,14 +15,13 @@ from onward.train.saving import Saver
 from onward.train.scribe import Scribe
 from onward.train.validator import Validator
 
-_UPDATE = Name.OPTIMIZER_UPDATE.value
-
 
 class Loop:
     def __init__(self, job: Job, saver: Saver, profiler: Profiler) -> None:
         self._job, self._saver, self._profiler = job, saver, profiler
         self._accord, self._scribe = Accord(job, saver), Scribe(job)
         self._passes, self._validator = Passes(job, self._accord), Validator(job, saver, self._scribe)
+        self._updating = timed_span(Name.OPTIMIZER_UPDATE)
 
     def run(self) -> None:
         job, validator = self._job, self._validator
@@ -50,7 +49,7 @@ class Loop:
             hooks.fire("on_before_update")
             if job.ema is not None:
                 job.ema.follow()
-            with timed_span(_UPDATE):
+            with self._updating:
                 job.logbook.note(updater.update())
             updater.advance_schedules(iteration=1, epoch=job.feed.epoch - epoch_before)
             hooks.fire("on_after_update")

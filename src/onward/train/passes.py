@@ -9,9 +9,6 @@ from onward.train.accord import Accord
 from onward.train.flops import FlopCounter
 from onward.train.job import Job
 
-_DATA_LOADING = Name.DATA_LOADING.value
-_FORWARD = Name.MODEL_FORWARD.value
-
 
 class Passes:
     _batches: Batches
@@ -21,6 +18,7 @@ class Passes:
         self._first = self._samples = 0  # The number of this rank's first micro-batch, and all ranks' samples so far.
         counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
         self._flops = FlopCounter(job.pulse) if counts else None
+        self._loading, self._forwarding = timed_span(Name.DATA_LOADING), timed_span(Name.MODEL_FORWARD)
         scaler = job.updater.scaler
         self._work = Work(
             forward=self._forward,
@@ -50,13 +48,13 @@ class Passes:
 
     def _forward(self, index: int) -> Outcome:
         job, last = self._job, index == self._work.passes - 1
-        with timed_span(_DATA_LOADING):
+        with self._loading:
             batch = next(self._batches)
         job.pulse.beat()
         self._samples += batch.samples * self._ranks
         if last and self._flops is not None:
             self._flops.start(batch.samples)
-        with timed_span(_FORWARD):
+        with self._forwarding:
             outcome = job.step.train(batch, self._first + index * self._ranks)
         job.logbook.note_outcome(outcome)
         if last and self._accord.asks_early:
