@@ -50,8 +50,8 @@ def of_iterations():
 
 def of_gpt():
     times = processes.whole_gpt(rounds=1)
-    yield Row("gpt, whole process ÷ a script with torch's default AdamW", 0.95, times, "by hand, not fused")
-    yield Row("gpt, whole process ÷ a script with the fused AdamW", 0.95, times)
+    yield Row("gpt, whole process ÷ a script with plain AdamW", 0.95, times, "by hand, not fused")
+    yield Row("gpt, whole process ÷ a script with fused AdamW", 0.95, times)
 
 
 def of_launch():

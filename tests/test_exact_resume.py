@@ -258,3 +258,26 @@ def test_the_seed_decides_the_run_and_cannot_change_within_it():
     assert history("one")[1]["loss"] != history("two")[1]["loss"]
     with pytest.raises(RefusedError, match=r"trainer\.seed was 1 and is now 2"):
         train(job("one", seed=2))
+
+
+def test_on_two_threads_a_batch_is_fetched_on_one_and_workers_change_nothing():
+    wide = """
+import re
+def counts():
+    return set(re.findall("(?:get_num|get_max)_threads.. : ([0-9]+)", torch.__config__.parallel_info()))
+class Sums(Points):
+    def __getitem__(self, index):
+        assert counts() == {"1"}
+        point, target, _ = super().__getitem__(index)
+        return point + torch.randn(200_000).mean() + (torch.randn(64, 4096) @ torch.randn(4096, 4))[0] / 64, target
+def checked(model, batch):
+    assert counts() == threads
+    return step(model, batch)
+threads = counts()
+config.step, config.model.width, config.dataloader_train.dataset = checked, 2048, L(Sums)()
+"""
+    file = write_job("max_iter=4, batch=16", then=wide)
+    for name, workers in (("job", 0), ("reference", 1)):
+        arguments = f"job.run_dir={name}", f"dataloader_train.num_workers={workers}"
+        assert (result := launch("run", file, *arguments, OMP_NUM_THREADS="2")).code == 0, result.err
+    assert_same_run("job", "reference")

@@ -12,7 +12,8 @@ from onward.data.batches import MicroBatch, count_samples
 from onward.data.feed import Batches, Feed, Share
 from onward.data.orders import Order, OwnOrder, length_of
 from onward.data.seeds import Purpose, plant
-from onward.data.workers import like_a_worker, through_workers, unchanged
+from onward.data.threads import like_a_worker
+from onward.data.workers import through_workers, unchanged
 from onward.errors import OnwardError
 
 _Ticket = tuple[int, Any]  # A micro-batch's number and its indices.

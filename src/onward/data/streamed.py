@@ -16,7 +16,8 @@ from onward.data.batches import MicroBatch, count_samples
 from onward.data.feed import Batches, Feed
 from onward.data.orders import length_of
 from onward.data.seeds import Purpose, derive_seed, plant
-from onward.data.workers import like_a_worker, through_workers
+from onward.data.threads import like_a_worker
+from onward.data.workers import through_workers
 from onward.errors import OnwardError, RefusedError
 
 

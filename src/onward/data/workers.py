@@ -4,7 +4,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
@@ -12,20 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from onward.errors import OnwardError
 from onward.stops import STOP_SIGNALS, held_back
 
-_T = TypeVar("_T")
-
 _PATIENCE_SEC = 0.5
-
-
-def like_a_worker(action: Callable[..., _T], *arguments: Any) -> _T:
-    """Workers compute on one thread, and the thread count changes the last bits of a sum."""
-    if (threads := torch.get_num_threads()) == 1:
-        return action(*arguments)
-    torch.set_num_threads(1)
-    try:
-        return action(*arguments)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def unchanged(value: Any) -> Any:
