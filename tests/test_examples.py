@@ -132,7 +132,7 @@ def test_self_distillation_matches_a_hand_written_loop():
     torch.manual_seed(0)
     pair, rates = example.Pair(128, 32), []
     muon = torch.optim.Muon(example.hidden_matrices(pair), lr=5e-3)
-    adamw = torch.optim.AdamW(example.the_rest(pair), lr=1e-3)
+    adamw = torch.optim.AdamW(example.the_rest(pair), lr=1e-3, fused=True)  # Muon would magnify any rounding.
     for t, images in enumerate(example.shapes(8192, seed=0).tensors[0].split(64)[:20]):
         cosine = (1 + math.cos(math.pi * max(t, 2) / 20)) / 2
         share = cosine if t >= 2 else 0.001 + (cosine - 0.001) * t / 2
