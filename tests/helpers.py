@@ -20,8 +20,9 @@ from onward.checkpoint.format import read_state
 from onward.cli import main
 from onward.runs.checkpoints import list_checkpoints
 
-# Child processes find the tests' modules, and the same Onward as this one.
-CHILDRENS_PATH = os.pathsep.join([str(Path(__file__).parent), str(Path(onward.__file__).parents[1])])
+# Child processes find the tests' modules, and the same Onward and packages as this one.
+_PLACES = [Path(__file__).parent, Path(onward.__file__).parents[1], os.environ.get("PYTHONPATH")]
+CHILDRENS_PATH = os.pathsep.join(str(each) for each in _PLACES if each)
 
 
 def start(*arguments, **environment):

@@ -1,6 +1,6 @@
 """The public surface as lines of text, of which `fixtures/release.json` keeps those that have been released.
 
-`python tests/release.py` records the new ones. It never removes one.
+`python tests/release.py` records the new ones. One is removed by hand, with an upgrade step in the changelog.
 """
 
 import ast

@@ -107,14 +107,6 @@ def test_mixed_precision(precision):
     assert state_of("job")["scaler"] == state_of("reference")["scaler"]
 
 
-@pytest.mark.gpu
-def test_deterministic_kernels_on_a_gpu():
-    def change(config):
-        config.trainer.device, config.trainer.deterministic = "cuda", True
-
-    check_exact(change)
-
-
 class Patchy(nn.Module):
     def __init__(self):
         super().__init__()

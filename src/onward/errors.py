@@ -3,6 +3,11 @@
 import re
 
 _CPU_IS_FULL = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+# CUDA's libraries allocate beside torch, each with words of its own.
+_GPU_IS_FULL = re.compile(
+    r"CU[A-Z]+_\w*ALLOC(ATION)?_FAILED|(CUDA|HIP)( driver)? error: out of memory|\[CUDA\]: out of memory"
+    r"|Cuda failure (2 )?'out of memory'|Failed to CUDA [cm]alloc"
+)
 _PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exit")
 
 
@@ -16,6 +21,10 @@ class RefusedError(OnwardError):
 
 class ConfigError(RefusedError, ValueError):
     """The config cannot be used as it is."""
+
+
+class UnavailableError(RefusedError):
+    """The machine lacks something that the run has had. That may pass, so a supervised run is started again."""
 
 
 class LastingError(OnwardError):
@@ -47,5 +56,10 @@ def peer_is_gone(error: BaseException) -> bool:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """A GPU's, or the host's."""
-    full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return full or (isinstance(error, RuntimeError) and bool(_CPU_IS_FULL.search(str(error))))
+    host = isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _CPU_IS_FULL.search(str(error)))
+    return bool(host) or is_out_of_gpu_memory(error)
+
+
+def is_out_of_gpu_memory(error: BaseException | None) -> bool:
+    in_words = isinstance(error, RuntimeError) and bool(_GPU_IS_FULL.search(str(error)))
+    return in_words or type(error).__name__ == "OutOfMemoryError"

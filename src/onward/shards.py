@@ -44,4 +44,5 @@ def cut_like(whole: "Tensor", model: Any) -> "Tensor":
         return whole
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+    part = distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+    return part.to(whole.device)  # A GPU may have no room for all parts twice.

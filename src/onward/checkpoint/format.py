@@ -1,5 +1,6 @@
 """The files of one checkpoint: its tensors, the state that ranks share, and each rank's own."""
 
+import functools
 import json
 import re
 import threading
@@ -12,6 +13,7 @@ import torch
 
 from onward.checkpoint.storage import INDEX, Place, places_of, read_index, read_tensors, write_tensors
 from onward.checkpoint.tree import Flattener, UnsavableError, decode, dtype_named
+from onward.device.transfers import Event
 from onward.errors import RefusedError
 from onward.runs.checkpoints import Checkpoint, new_checksum
 from onward.runs.directory import FORMAT
@@ -19,6 +21,7 @@ from onward.runs.files import write_durably
 from onward.shards import is_cut, is_first_copy, local
 
 SHARED = "state.json"
+_LARGE = ("model", "buffers", "ema", "optimizers")  # They are read to the CPU: a GPU has no room for a second set.
 _FILES = re.compile(r"state\.json|rank\d+\.json|tensors\.json|tensors-\d+\.bin")
 
 
@@ -33,7 +36,7 @@ class Snapshot:
     documents: dict[str, Any]  # By file name.
     tensors: dict[str, torch.Tensor]
     places: dict[str, Place] = field(default_factory=dict)  # Of those that are chunks of larger ones.
-    copies: list[torch.cuda.Event] = field(default_factory=list)  # From a GPU, and perhaps still under way.
+    copies: list[Event] = field(default_factory=list)  # From a GPU, and perhaps still under way.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
@@ -57,6 +60,11 @@ class Snapshot:
         if any(place):
             del documents[SHARED]
         return cls(documents, {key: local(tensor) for key, tensor in tensors.items()} | private.tensors, places)
+
+    def add_numbers(self, part: str, numbers: dict[str, Any]) -> None:
+        """To one of the shared parts."""
+        if SHARED in self.documents:
+            self.documents[SHARED][part] |= Flattener().encode(numbers, part)
 
     @property
     def size_bytes(self) -> int:
@@ -140,7 +148,9 @@ def read_folder(
         index = read_index(folder)
         tensors = _allocate(parts, index, reader)
         read_tensors(folder, index, tensors)
-        state: dict[str, Any] = decode(parts, tensors.__getitem__, device)
+        state = {
+            part: decode(each, tensors.__getitem__, None if part in _LARGE else device) for part, each in parts.items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
         raise _foreign(folder, type(error).__name__) from None
     return state
@@ -161,9 +171,8 @@ def _allocate(parts: dict[str, Any], index: dict[str, Any], reader: Reader) -> d
     for key in _tensor_keys(parts):
         shape, dtype = index[key]["shape"], dtype_named(index[key]["dtype"])
         cut = key in models and list(models[key].shape) == shape
-        tensors[key] = (
-            torch.empty_like(models[key], dtype=dtype) if cut else torch.empty(shape, dtype=dtype, device="cpu")
-        )
+        make = functools.partial(torch.empty_like, models[key]) if cut else functools.partial(torch.empty, shape)
+        tensors[key] = make(dtype=dtype, device="cpu")
     return tensors
 
 

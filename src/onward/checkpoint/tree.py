@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from onward.shards import local
 
-FROM_DEVICE = "_onward_from_device"  # Marks a staged copy, which is on the CPU whatever its original was.
+FROM_DEVICE = "_onward_from_device"  # Marks a tensor on the CPU that stands for one on a device.
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -100,7 +101,10 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
 
 
 def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.device | None) -> Any:
-    """The inverse of `Flattener.encode`. Tensors that were on a device go to `device`, if one is given."""
+    """The inverse of `Flattener.encode`. Tensors that were on a device go to `device`.
+
+    Without one they stay on the CPU, and `on_device` can move them later.
+    """
 
     def inner(child: Any) -> Any:
         return decode(child, tensor, device)
@@ -116,12 +120,24 @@ def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.devic
         return _COLLECTIONS[kind](value)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(value))
-    if kind in ("tensor", "device tensor"):
-        return tensor(value) if kind == "tensor" or device is None else tensor(value).to(device)
+    if kind == "tensor":
+        return tensor(value)
+    if kind == "device tensor":
+        setattr(tensor(value), FROM_DEVICE, True)
+        return tensor(value) if device is None else _moved(tensor(value), device)
     if kind in ("array", "scalar"):
         array = np.frombuffer(tensor(value[2]).numpy().tobytes(), np.dtype(value[0])).reshape(value[1]).copy()
         return array if kind == "array" else array[()]
     return _READERS[kind](value)
+
+
+def on_device(state: Any, device: torch.device) -> Any:
+    """Decoded state, with the tensors that were saved from a device on this one."""
+    return tree_map_only(torch.Tensor, lambda each: _moved(each, device), state)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.detach().to(device) if getattr(tensor, FROM_DEVICE, False) else tensor
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.checkpoint.tree import on_device
 from onward.shards import cut_like
 
 
@@ -91,6 +92,9 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
     state: Any = OrderedDict(
         (key, cut_like(weights[own_name(key)], value)) for key, value in current.items() if own_name(key) in weights
     )
+    for key in state:  # Weights are copied into place, but extra state is taken as it comes.
+        if key.endswith("_extra_state") and device is not None:
+            state[key] = on_device(state[key], device)
     state._metadata = getattr(current, "_metadata", None)
     model.load_state_dict(state, strict=False)
 

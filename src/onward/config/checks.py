@@ -36,6 +36,12 @@ def above(least: float) -> Callable[[float], float]:
     return check
 
 
+def switch_or_auto(value: bool | str) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        raise ValueError(f"must be true, false or auto, not {value!r}")
+    return value
+
+
 def first_validation(value: bool | str) -> bool | str:
     if not isinstance(value, bool) and value != "delay":
         raise ValueError(f"must be true, false or delay, not {value!r}")
@@ -89,6 +95,8 @@ def folder_name(value: str) -> str:
 
 
 def device(value: str) -> str:
+    if value.startswith("mps"):
+        raise ValueError("cannot be mps, as Onward does not train on Apple's GPUs; use cpu")
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", value):
         raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {value!r}")
     return value

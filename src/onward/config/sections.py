@@ -96,6 +96,8 @@ class ModelParallelConfig(Section):
     """The number of ranks that take different data. It follows from the other sizes, and is checked if given."""
     shard_size: int | None = setting(None, at_least(1))
     """Under `fsdp`, the ranks that share one copy of the model. Unset, all do; fewer gives hybrid sharding."""
+    gather_in_fp32: bool = setting(False)
+    """Under `fsdp` with `bf16` on GPUs, a layer's weights are gathered in bf16 unless this is set."""
     tensor_parallel_size: int = setting(1, at_least(1))
     """The number of ranks among which each module in `tensor_plan` is cut."""
     tensor_plan: dict[str, Any] = setting(dict)
@@ -279,9 +281,9 @@ class Config(Section):
             raise ConfigError("trainer.ema.beta makes the EMA constant, and trainer.ema.s a power function; set one")
         if config.model_parallel.shard_size is not None and config.trainer.distributed_parallelism != "fsdp":
             raise ConfigError("model_parallel.shard_size has no effect; set trainer.distributed_parallelism=fsdp")
-        if config.trainer.deterministic and (
-            config.trainer.cudnn.benchmark or config.trainer.cudnn.deterministic is False
-        ):
+        if config.model_parallel.gather_in_fp32 and config.trainer.distributed_parallelism != "fsdp":
+            raise ConfigError("model_parallel.gather_in_fp32 has no effect; set trainer.distributed_parallelism=fsdp")
+        if config.trainer.deterministic is True and config.trainer.cudnn._wants_speed:
             raise ConfigError("trainer.cudnn would undo trainer.deterministic; remove one of them")
         if config.job.prepend_datetime and config.job.append_datetime:
             raise ConfigError("job.prepend_datetime and job.append_datetime would date the name twice; set one")

@@ -55,9 +55,13 @@ class CudnnConfig(Section):
     _path: ClassVar[str] = "trainer.cudnn"
 
     benchmark: bool | None = setting(None)
-    """Whether cuDNN times its algorithms and takes the fastest. Unset, torch's own setting holds."""
+    """Whether cuDNN times its algorithms and takes the fastest. `true` turns `trainer.deterministic=auto` off."""
     deterministic: bool | None = setting(None)
-    """Whether cuDNN uses only deterministic algorithms. Unset, torch's own setting holds."""
+    """Whether cuDNN uses only deterministic algorithms. `false` turns `trainer.deterministic=auto` off."""
+
+    @property
+    def _wants_speed(self) -> bool:
+        return bool(self.benchmark) or self.deterministic is False
 
 
 @section
@@ -138,8 +142,11 @@ class TrainerConfig(Section):
     """When to step a scheduler that is not one of Onward's. Such a scheduler needs it."""
     seed: int = setting(0, at_least(0))
     """The seed from which first weights, the order of the data and all other randomness are derived."""
-    deterministic: bool = setting(False)
-    """Use only deterministic kernels, which a GPU needs to resume with the same bits."""
+    deterministic: bool | str = setting("auto", checks.switch_or_auto)
+    """`auto` takes deterministic kernels, which a resume needs for the same bits, and names an operation that has none.
+
+    `true` refuses such an operation, and `false` takes the fastest kernels.
+    """
     device: str = setting("auto", checks.device)
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32")
@@ -202,6 +209,12 @@ class TrainerConfig(Section):
     """Ranges for NVIDIA's profilers; `true` turns them on."""
     callbacks: dict[str, Any] = setting(dict)
     """Names, each with an `onward.Callback` or its lazy call. They run in this order."""
+
+    @property
+    def _determinism(self) -> bool | str:
+        """What is asked for by name, and needs kernels to be timed, goes before `auto`."""
+        timed = self.cudnn._wants_speed or self.compile == "max-autotune-no-cudagraphs"
+        return False if timed and self.deterministic == "auto" else self.deterministic
 
     @property
     def _compile_arguments(self) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """Micro-batches: counting their samples, and moving them to a device."""
 
 import copy
-from collections.abc import Mapping, MutableMapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
+
+from onward.device.generators import has_gpu
 
 
 class MicroBatch(NamedTuple):
@@ -34,20 +38,54 @@ def _first_length(value: Any) -> int | None:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """The same structure with its tensors on the device."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
-    if hasattr(batch, "to"):
-        return batch.to(device)
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=device.type == "cuda")
+        if not hasattr(value, "to"):
+            return value
+        unwaited = device.type == "cuda" and _takes_non_blocking(getattr(type(value), "to", None))
+        return value.to(device, non_blocking=True) if unwaited else value.to(device)
+
+    return map_leaves(batch, move, whole=lambda value: hasattr(value, "to"))
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_non_blocking(method: Any) -> bool:
+    try:
+        inspect.signature(method).bind_partial(non_blocking=True)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def pinned(batch: MicroBatch, wanted: bool) -> MicroBatch:
+    """For a loader with `pin_memory` and no workers. With workers, torch's loader pins it."""
+    return batch._replace(data=map_leaves(batch.data, _pin, _pins_itself)) if wanted and has_gpu() else batch
+
+
+def _pins_itself(value: Any) -> bool:
+    return hasattr(value, "pin_memory")
+
+
+def _pin(value: Any) -> Any:
+    return value.pin_memory() if _pins_itself(value) and getattr(value, "is_cpu", True) else value
+
+
+def map_leaves(batch: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool] = torch.is_tensor) -> Any:
+    """The same lists, mappings and dataclasses, with all else changed. What is `whole` is not looked into."""
+    if whole(batch):
+        return change(batch)
     if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
+        items = [map_leaves(item, change, whole) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, MutableMapping):
         mapping = copy.copy(batch)
-        mapping.update({key: to_device(value, device) for key, value in batch.items()})
+        mapping.update({key: map_leaves(value, change, whole) for key, value in batch.items()})
         return mapping
     if is_dataclass(batch) and not isinstance(batch, type):
-        moved = copy.copy(batch)
+        changed = copy.copy(batch)
         for field in fields(batch):
-            object.__setattr__(moved, field.name, to_device(getattr(batch, field.name), device))
-        return moved
-    return batch
+            object.__setattr__(changed, field.name, map_leaves(getattr(batch, field.name), change, whole))
+        return changed
+    return change(batch)

@@ -56,7 +56,7 @@ class Feed(ABC):
         """Refuse a dataset that can be seen to be empty only by reading it."""
 
     def close(self) -> None:  # noqa: B027
-        """End the workers that `check` started, if training never took them over."""
+        """End persistent workers, and those that `check` started if training never took them over."""
 
     def caveat(self) -> str | None:
         """What exactness depends on, where Onward cannot see to it."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from onward.data.batches import MicroBatch, count_samples
+from onward.data.batches import MicroBatch, count_samples, pinned
 from onward.data.feed import Batches, Feed, Share
 from onward.data.orders import Order, OwnOrder, length_of
 from onward.data.seeds import Purpose, plant
 from onward.data.threads import like_a_worker
-from onward.data.workers import through_workers, unchanged
+from onward.data.workers import Workers, unchanged
 from onward.errors import OnwardError
 
 _Ticket = tuple[int, Any]  # A micro-batch's number and its indices.
@@ -53,6 +53,7 @@ class IndexedFeed(Feed):
         self._offset = 0  # Items taken from the current epoch.
         self._mark: str | None = None
         self._first_pass: Iterator[Any] | None = None
+        self._workers: Workers | None = None
 
     def identity(self) -> dict[str, Any]:
         dataset = self._loader.dataset
@@ -116,6 +117,10 @@ class IndexedFeed(Feed):
         with closing(self._fetch(tickets(), Purpose.VALIDATION_FETCH)) as batches:
             yield from (batch._replace(counts=own.popleft()) for batch in batches)
 
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
     def _validation_items(self) -> Iterator[Any]:
         """A sampler is asked only once, since it may answer differently each time."""
         if isinstance(self._order, OwnOrder):
@@ -128,8 +133,10 @@ class IndexedFeed(Feed):
 
     def _fetch(self, tickets: Iterable[_Ticket], purpose: Purpose) -> Batches:
         fetcher = _Fetcher(self._loader, self._seed, purpose)
-        if workers := self._loader.num_workers:
-            yield from through_workers(fetcher, tickets, self._loader, workers, self._seed & 0xFFFFFFFF)
+        if count := self._loader.num_workers:
+            stay = self._loader.persistent_workers and purpose is Purpose.VALIDATION_FETCH  # Training's never end.
+            self._workers = self._workers or Workers(fetcher, self._loader, count, self._seed & 0xFFFFFFFF, stay)
+            yield from self._workers.read(tickets)
             return
         dataset = fetcher.dataset
         if type(dataset) in (list, tuple) and self._loader.collate_fn is unchanged:  # No code of the user's runs.
@@ -137,4 +144,4 @@ class IndexedFeed(Feed):
                 yield MicroBatch(dataset[index], count_samples(dataset[index]))
             return
         for ticket in tickets:
-            yield like_a_worker(fetcher.fetch, ticket)
+            yield pinned(like_a_worker(fetcher.fetch, ticket), self._loader.pin_memory)

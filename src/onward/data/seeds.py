@@ -13,6 +13,8 @@ from enum import IntEnum
 import numpy as np
 import torch
 
+from onward.device.generators import seed_gpu, torch_generators_kept
+
 _MASK = 0xFFFFFFFF  # The CPU generator keeps 32 bits of a seed.
 _seed_python = super(random.Random, random._inst).seed  # What `random.seed` ends in, after its checks of the type.
 
@@ -46,14 +48,13 @@ def derive_seed(seed: int, purpose: Purpose, number: int, scope: int = 0) -> int
     return _mix((slot ^ derive_key(seed, scope, slot >> 32)) & _MASK)
 
 
-def plant(seed: int, purpose: Purpose, number: int, scope: int = 0, device: torch.device | None = None) -> None:
+def plant(seed: int, purpose: Purpose, number: int, scope: int = 0) -> None:
     value = derive_seed(seed, purpose, number, scope)
     _seed_python(value)
     random._inst.gauss_next = None  # type: ignore[attr-defined]
     np.random.seed(_mix(value ^ 0x9E3779B9))  # From one seed, NumPy and torch would draw the same bits.
     torch.default_generator.manual_seed(value)  # Twenty times quicker than torch.manual_seed.
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(value)
+    seed_gpu(value)
 
 
 def seed_plainly(seed: int) -> None:
@@ -64,11 +65,11 @@ def seed_plainly(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def undisturbed(device: torch.device) -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Afterwards the global generators are as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch_generators_kept():
             yield
     finally:
         random.setstate(python)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from onward.data.batches import MicroBatch, count_samples
+from onward.data.batches import MicroBatch, count_samples, pinned
 from onward.data.feed import Batches, Feed
 from onward.data.orders import length_of
 from onward.data.seeds import Purpose, derive_seed, plant
 from onward.data.threads import like_a_worker
-from onward.data.workers import through_workers
+from onward.data.workers import Workers
 from onward.errors import OnwardError, RefusedError
 
 
@@ -211,9 +211,9 @@ class StreamedFeed(Feed):
         reader = _Epoch(self._loader, self._seed, purpose, epoch, places, turn, self.salt)
         if self._workers:
             seed = derive_seed(self._seed, Purpose.SAMPLER, epoch)
-            with closing(through_workers(reader, None, self._loader, self._workers, seed)) as deliveries:
+            with closing(Workers(reader, self._loader, self._workers, seed).read()) as deliveries:
                 yield from filter(None, deliveries)
             return
         source = iter(reader)
         while (delivery := like_a_worker(lambda: next(source, None))) is not None:
-            yield delivery
+            yield delivery._replace(batch=pinned(delivery.batch, self._loader.pin_memory))

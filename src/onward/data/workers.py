@@ -3,16 +3,18 @@
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from onward.device.generators import has_gpu, seed_gpus_in_worker
 from onward.errors import OnwardError
 from onward.stops import STOP_SIGNALS, held_back
 
 _PATIENCE_SEC = 0.5
+_TOO_MANY = "This DataLoader will create"  # The user's loader has given this warning already.
 
 
 def unchanged(value: Any) -> Any:
@@ -23,7 +25,13 @@ class _Start:
     """The `worker_init_fn`. A class, so that spawned workers can be sent it."""
 
     def __init__(self, users_own: Callable[[int], None] | None) -> None:
-        self._users_own = users_own
+        self._users_own, self._on_gpu = users_own, has_gpu()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a spawned worker is sent it, and only such a one can use a GPU."""
+        vars(self).update(state)
+        if self._on_gpu:
+            seed_gpus_in_worker()
 
     def __call__(self, worker: int) -> None:
         # Schedulers and terminals signal the whole process group, and the iteration still needs its batch.
@@ -36,33 +44,62 @@ class _Start:
             self._users_own(worker)
 
 
-def through_workers(
-    wrapper: Any, tickets: Iterable[Any] | None, loader: DataLoader[Any], count: int, seed: int
-) -> Generator[Any, None, None]:
-    """What `wrapper` makes of each ticket, or yields by itself, with the settings of the user's loader."""
-    driven = DataLoader(
-        wrapper,
-        batch_size=None,
-        sampler=tickets,
-        collate_fn=unchanged,
-        num_workers=count,
-        pin_memory=loader.pin_memory and torch.cuda.is_initialized(),
-        timeout=loader.timeout,
-        worker_init_fn=_Start(loader.worker_init_fn),
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        generator=torch.Generator().manual_seed(seed),
-    )
-    with held_back(STOP_SIGNALS), warnings.catch_warnings():  # Until each worker has its handlers.
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # The user's loader has said so.
-        source = iter(driven)
-    try:
-        for item in source:
-            if isinstance(item, OnwardError):
-                raise item
-            yield item
-    finally:
-        _shut_down(source)
+class _Tickets:
+    """The sampler of a loader whose workers are given other tickets for each pass."""
+
+    current: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.current)
+
+
+class Workers:
+    """Processes that run `wrapper` with the user's loader's settings. They end after each pass unless they `stay`."""
+
+    def __init__(self, wrapper: Any, loader: DataLoader[Any], count: int, seed: int, stay: bool = False) -> None:
+        self._tickets, self._seed, self._stay = _Tickets(), seed, stay
+        self._generator = torch.Generator()
+        self._source: Any = None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _TOO_MANY)
+            self._driven = DataLoader(
+                wrapper,
+                batch_size=None,
+                sampler=None if isinstance(wrapper, IterableDataset) else self._tickets,
+                collate_fn=unchanged,
+                num_workers=count,
+                pin_memory=loader.pin_memory and has_gpu(),
+                timeout=loader.timeout,
+                worker_init_fn=_Start(loader.worker_init_fn),
+                multiprocessing_context=loader.multiprocessing_context,
+                prefetch_factor=loader.prefetch_factor,
+                persistent_workers=stay,
+                generator=self._generator,
+            )
+
+    def read(self, tickets: Iterable[Any] = ()) -> Generator[Any, None, None]:
+        """One pass: what the wrapper makes of each ticket, or yields by itself."""
+        self._tickets.current = tickets
+        self._generator.manual_seed(self._seed)
+        # Signals wait until each new worker has its handlers.
+        with held_back(STOP_SIGNALS if self._source is None else ()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _TOO_MANY)
+            self._source = iter(self._driven)
+        stays = False
+        try:
+            for item in self._source:
+                if isinstance(item, OnwardError):
+                    raise item
+                yield item
+            stays = self._stay
+        finally:
+            if not stays:
+                self.close()
+
+    def close(self) -> None:
+        if (source := self._source) is not None:
+            self._source = self._driven._iterator = None
+            _shut_down(source)
 
 
 def _shut_down(source: Any) -> None:

@@ -14,6 +14,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from onward.errors import ConfigError
 from onward.launch.importing import importing_libraries
 from onward.stops import EXIT_STOPPED, PASSED_ON, held_back
 
@@ -26,6 +27,8 @@ class Forks:
     """The supervisor's end. If the server dies, its ranks count as killed, and the next start makes a new one."""
 
     def __init__(self, environment: dict[str, str], output: int | None = None) -> None:
+        if sys.platform != "linux":  # On macOS a child that is forked after torch has loaded may crash.
+            raise ConfigError("--nproc, --max-restarts and the drill need Linux; train in one process, without them")
         self._environment, self._output = environment, output
         self._ranks: list[int] = []
         self._open()

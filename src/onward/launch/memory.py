@@ -19,6 +19,7 @@ class Memory:
     pin: Pin | None = None
     failures: dict[str, int] = field(default_factory=dict)  # By kind and iteration.
     lasting: bool = False  # Whether the latest failure would come again.
+    may_pass: bool = False  # Whether it was a refusal whose cause lies with the machine.
     saved_by: int = 0  # The newest attempt with a checkpoint, when the last allocation ended.
     fruitless: int = 0  # Allocations in a row without one.
 
@@ -35,8 +36,8 @@ class Memory:
         """Returns how often a failure has come, once that shows that it repeats, and until then 0."""
         if ending.iteration or not ending.failure:  # It got through start-up.
             self.failures = {key: count for key, count in self.failures.items() if not key.endswith("@0")}
-        self.lasting = ending.lasting
-        if ending.failure is None or ending.signalled:
+        self.lasting, self.may_pass = ending.lasting, ending.code == 2 and not ending.lasting
+        if ending.failure is None or ending.signalled or self.may_pass:  # The next allocation may be another machine.
             return 0
         key = f"{ending.failure}@{ending.iteration}"
         count = self.failures[key] = self.failures.get(key, 0) + 1

@@ -32,9 +32,9 @@ class Flags:
 
     def local_ranks(self) -> int:
         if self.nproc in ("gpu", "auto"):
-            import torch
+            from onward.device.choice import gpu_count
 
-            if count := torch.cuda.device_count() or (self.nproc == "auto"):
+            if count := gpu_count() or (self.nproc == "auto"):
                 return int(count)
         if not re.fullmatch(r"[1-9][0-9]{0,3}", self.nproc):
             raise ConfigError(f"--nproc {self.nproc} gives no ranks; give a number, or gpu on a machine with GPUs")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
-from onward.errors import LastingError, OnwardError, RefusedError, is_out_of_memory, peer_is_gone
+from onward.errors import LastingError, OnwardError, RefusedError, UnavailableError, is_out_of_memory, peer_is_gone
 from onward.launch.briefing import Briefing
 from onward.launch.endings import EXIT_INTERRUPTED
 from onward.report.wording import printable
@@ -89,5 +89,6 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
         print(text, file=sys.stderr)
     else:
         lasting = code != 1 or isinstance(error, LastingError | SystemExit) or is_out_of_memory(error)
+        lasting &= not isinstance(error, UnavailableError)
         briefing.leave_last_words(text, echo=peer_is_gone(error), lasting=lasting)
     return code

@@ -44,7 +44,8 @@ def _newest_saver(memory: Memory) -> int:
 
 
 def _why_not(memory: Memory, code: int) -> str | None:
-    if code in (2, EXIT_INTERRUPTED) or memory.lasting:
+    refused = code == 2 and not memory.may_pass
+    if refused or code == EXIT_INTERRUPTED or memory.lasting:
         return "the failure would come again"
     saved_by = _newest_saver(memory)
     memory.saved_by, memory.fruitless = saved_by, 0 if saved_by > memory.saved_by else memory.fruitless + 1

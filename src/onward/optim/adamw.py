@@ -46,5 +46,7 @@ class AdamW(torch.optim.AdamW):
         has_complex, steps = super()._init_group(group, *lists), lists[-1]  # type: ignore[no-untyped-call]
         if steps and not group.get("do_bias_correction", self.defaults["do_bias_correction"]):
             torch._foreach_add_(steps, 1)
+            if (skipped := getattr(self, "found_inf", None)) is not None:
+                torch._foreach_sub_(steps, [skipped] * len(steps))
             steps[:] = torch._foreach_add(steps, _LONG_SINCE)
         return has_complex

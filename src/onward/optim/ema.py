@@ -47,7 +47,8 @@ class Ema:
     def restart(self) -> None:
         """From the weights as they are now."""
         self.updates = 0
-        self._averages = {parameter: _widened(parameter) for parameter in self._averages}
+        for parameter, average in self._averages.items():  # In place, as a GPU may have no room for a second set.
+            local(average).copy_(local(parameter.detach()))
 
     @torch.no_grad()
     def update(self, iteration: int) -> None:
@@ -91,7 +92,7 @@ class Ema:
             if (weight := self._parameters.get(name)) is not None and weight.shape == saved.shape:
                 if weight not in self._averages:
                     self._averages[weight] = _widened(weight)
-                self._averages[weight].copy_(saved)
+                local(self._averages[weight]).copy_(local(saved))
 
 
 def _widened(weight: Tensor) -> Tensor:

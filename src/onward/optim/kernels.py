@@ -69,11 +69,18 @@ def _lay_out_alike(weight: Any, state: dict[str, Any], group: dict[str, Any]) ->
             state[name] = torch.empty_like(weight, dtype=state[name].dtype).copy_(state[name])
 
 
-def is_fused(optimizer: Optimizer) -> bool:
+def skips_by_itself(optimizer: Optimizer) -> bool:
     """Whether it skips its update when it has a `found_inf` of 1."""
     if type(optimizer) in _FUSABLE:
         return all(group["fused"] for group in optimizer.param_groups)
+    if isinstance(optimizer, torch.optim.SGD) and _lacks_momentum(optimizer):
+        return False  # Its kernel would leave the new buffer unwritten, and use it in the next update.
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def _lacks_momentum(optimizer: Optimizer) -> bool:
+    weights = (each for group in optimizer.param_groups if group["momentum"] for each in group["params"])
+    return any(each.grad is not None and "momentum_buffer" not in optimizer.state.get(each, ()) for each in weights)
 
 
 def _is_free(group: dict[str, Any]) -> bool:

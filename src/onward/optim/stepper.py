@@ -32,6 +32,7 @@ class Stepper:
         self.interval: str | None = None
         self._parameters = parameters
         self._rewind_optimizer()
+        _follow_parameters(optimizer)
         choose_kernels(optimizer)
         self._built = self._settings()
         self._built_schedule: Any = None
@@ -194,6 +195,16 @@ class Stepper:
             else:
                 for _ in range(self._steps):
                     self.scheduler.step()
+
+
+def _follow_parameters(optimizer: Optimizer) -> None:
+    """A ready-made optimizer may have state from before the model moved to its device. Loading it moves it too."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
+            moments = (each for each in state.values() if isinstance(each, torch.Tensor) and each.ndim)
+            if any(each.device != parameter.device for each in moments):
+                optimizer.load_state_dict(optimizer.state_dict())
+                return
 
 
 def _same(one: Any, other: Any) -> bool:

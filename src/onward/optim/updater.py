@@ -44,6 +44,7 @@ class Updater:
         except (TypeError, AssertionError, ValueError) as error:
             raise ConfigError(f"trainer.grad_scaler_args: {error}; see torch.amp.GradScaler") from None
         self._scales = self.scaler.is_enabled()
+        self._has_weight: bool | Tensor = True
 
     def _with_gradients(self) -> list[nn.Parameter]:
         """Each once, though a tied one may be in its group twice."""
@@ -68,9 +69,10 @@ class Updater:
                 some_of(idle, 4),
             )
 
-    def unscale(self, factor: float | Tensor | None) -> None:
-        """Make the gradients those of the weighted mean loss. Without a factor, nothing had any weight."""
-        if factor is None:
+    def unscale(self, factor: float | Tensor, has_weight: bool | Tensor) -> None:
+        """Make the gradients those of the weighted mean loss."""
+        self._has_weight = has_weight
+        if has_weight is False:
             return self.clear_gradients()
         if self._scales:
             factor = factor / self.scaler.scale(torch.ones((), device=self._probe.device))
@@ -80,18 +82,23 @@ class Updater:
         """Returns what to log: the rates that it used, and the gradient's norm before clipping."""
         parameters, values = self._with_gradients(), self._rates()
         norm = self._norm_of(parameters, self._norm_type, self._max_norm is not None)
-        values["grad_norm"] = 0.0 if norm is None else norm
         if norm is None:
-            return values
-        skip = self.guard.judge(norm)  # The norm is the same on all ranks, so they skip together.
+            self.guard.skipped_last = False
+            return values | {"grad_norm": 0.0}
+        # Only a GPU gets here without weight, as asking it would mean waiting for it.
+        has_weight = self._has_weight if isinstance(self._has_weight, Tensor) else True
+        if isinstance(has_weight, Tensor):
+            norm = torch.where(has_weight, norm, 0.0)
+        values["grad_norm"] = norm
+        skip = self.guard.judge(norm, has_weight)  # The norm is the same on all ranks, so they skip together.
         if skip is not False:
-            self.buffers.restore(skip)
+            self.buffers.restore(self.guard.skipped_last)
         if self._max_norm is not None:
             _multiply(parameters, torch.as_tensor(self._max_norm / (norm + 1e-6)).clamp(max=1.0))
         for stepper in self.steppers:
             optimizer: Any = stepper.optimizer
             fused = kernels.ready_for_fusing(optimizer)
-            if not isinstance(skip, bool) and kernels.is_fused(optimizer):
+            if not isinstance(skip, bool) and kernels.skips_by_itself(optimizer):
                 optimizer.found_inf = skip.float()  # It skips without a host sync.
                 self._step(optimizer)
                 del optimizer.found_inf

@@ -1,8 +1,10 @@
 """The layout of one process. Layouts of many override what differs."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import add
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -43,6 +45,13 @@ class Work(NamedTuple):
     reseed: Callable[[int, int], None]  # For a micro-batch's index and a stage.
 
 
+class Weighing(NamedTuple):
+    """What is left to do with the gradients of an iteration's passes."""
+
+    factor: Scalar  # It turns them into those of the weighted mean loss.
+    has_weight: bool | Tensor  # If all weights were 0, there is no update.
+
+
 class Layout:
     def __init__(self, config: Config, world: World, shape: Shape, device: torch.device) -> None:
         self.config, self.world, self.shape, self.device = config, world, shape, device
@@ -74,29 +83,15 @@ class Layout:
         if self.config.trainer.memory_format == "channels_last" and not self.shape.splits_model:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def accumulate(self, work: Work) -> Scalar | None:
-        """Run forward and backward over an iteration's micro-batches.
-
-        Returns the factor that turns the gradients into those of the weighted mean loss, or None if all
-        weights were 0. Their sum is known only at the end, so they are scaled as if each equalled the first.
-        """
+    def accumulate(self, work: Work) -> Weighing:
+        """Run forward and backward over an iteration's micro-batches."""
         expected: Scalar | None = None
-        total: Scalar = 0.0
+        weights = []
         for index in range(work.passes):
-            loss, weight, _ = work.forward(index)
-            assert loss is not None
-            if isinstance(weight, Tensor):
-                if expected is None:
-                    expected = torch.where(weight > 0, weight, 1.0) * work.passes
-                loss = torch.where(weight > 0, loss * (weight / expected), 0.0)
-            elif weight == 0:
-                continue
-            else:
-                expected = weight * work.passes if expected is None else expected
-                loss = loss if work.passes == 1 else loss * (weight / expected)
-            backward(loss if work.scale is None else work.scale(loss))
-            total = total + weight
-        return None if expected is None else expected / total
+            outcome = work.forward(index)
+            expected = weighted_backward(outcome, expected, work)
+            weights.append(outcome.weight)
+        return weighing_of(expected, weights)
 
     def run(self, action: Callable[[], _T]) -> _T:
         """Something that may call the model outside an iteration. All ranks must, alike."""
@@ -119,13 +114,51 @@ class Layout:
             return math.hypot(*map(Tensor.item, norms))
         return cast(Tensor, torch.linalg.vector_norm(stacked(norms), norm_type))
 
-    def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
-        """Of each scalar, over the micro-batches that have it. This waits for the device."""
-        return {key: total / weight for key, (total, weight) in weighted_sums(outcomes).items()}
+    def pooled(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """Outcomes that have the weighted means of all ranks'. A collective, which does not wait for the device."""
+        return outcomes
+
+    def end_warm_up(self) -> None:
+        """After an attempt's first iterations, which are slow."""
 
     def close(self) -> None:
         """A ready-made model may be trained again."""
         self._undo.close()
+
+
+def weighted_backward(outcome: Outcome, expected: Scalar | None, work: Work) -> Scalar | None:
+    """Add a micro-batch's gradient. Returns the sum of the weights that the iteration is expected to have.
+
+    The true sum is known only at the end, so losses are scaled as if each weight equalled the first.
+    """
+    loss, weight, _ = outcome
+    assert loss is not None
+    if isinstance(weight, Tensor):
+        if expected is None:
+            expected = torch.where(weight > 0, weight, 1.0) * work.passes
+        loss = torch.where(weight > 0, loss * (weight / expected), 0.0)
+    elif weight == 0:
+        return expected
+    else:
+        expected = weight * work.passes if expected is None else expected
+        loss = loss if work.passes == 1 else loss * (weight / expected)
+    backward(loss if work.scale is None else work.scale(loss))
+    return expected
+
+
+def weighing_of(expected: Scalar | None, weights: Sequence[Scalar]) -> Weighing:
+    """For the passes of one process."""
+    if len(weights) == 1:  # The expected weight is the true one, which saves a GPU a pass over the gradients.
+        return Weighing(1.0, weights[0] > 0)
+    return correction(0.0 if expected is None else expected, functools.reduce(add, weights))
+
+
+def correction(expected: Scalar, total: Scalar) -> Weighing:
+    """For losses that were divided by the `expected` weight, and should have been by `total`."""
+    if isinstance(total, Tensor) and not total.is_cpu:
+        has_weight = total > 0
+        return Weighing(torch.where(has_weight, expected / total, 1.0).float(), has_weight)
+    return Weighing(float(expected) / float(total), True) if total else Weighing(1.0, False)
 
 
 def backward(loss: Tensor) -> None:
@@ -135,6 +168,11 @@ def backward(loss: Tensor) -> None:
             _ENGINE.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
         else:
             loss.backward()
+
+
+def weighted_means(outcomes: Iterable[Outcome]) -> dict[str, float]:
+    """Of each scalar, over the micro-batches that have it. This waits for the device."""
+    return {key: total / weight for key, (total, weight) in weighted_sums(outcomes).items()}
 
 
 def weighted_sums(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:

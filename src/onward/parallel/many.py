@@ -1,7 +1,8 @@
 """What all layouts of many ranks have in common."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.config.sections import Config
+from onward.config.units import parse_duration
 from onward.errors import ConfigError
 from onward.parallel.groups import groups_of
 from onward.parallel.layout import Layout, Outcome, Scalar, Work, weighted_sums
 from onward.parallel.shape import Shape
 from onward.parallel.tensors import in_buckets
-from onward.parallel.world import World
+from onward.parallel.world import World, limit_collectives
+
+NCCL_TIMEOUT = timedelta(minutes=10)  # torch's own default.
 
 
 class Caller(nn.Module):
@@ -53,7 +57,13 @@ class ManyRanks(Layout):
         """A ready-made model may have been built without a seed, so all take rank 0's."""
         if not isinstance(self.config.model, dict):
             tensors = (each for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
-            in_buckets(tensors, self._bucket_bytes, functools.partial(dist.broadcast, src=0))
+            in_buckets(tensors, self._bucket_bytes, self._take_first_ranks)
+
+    def _take_first_ranks(self, flat: Tensor) -> None:
+        """Through the device, as NCCL sends nothing else. The whole model may not fit there."""
+        moved = flat.to(self.device)
+        dist.broadcast(moved, src=0)
+        flat.copy_(moved)
 
     def _share_buffers(self) -> None:
         if self.config.trainer.ddp.broadcast_buffers and (group := self._groups.data) is not None:
@@ -71,7 +81,7 @@ class ManyRanks(Layout):
         if work.scale is None:
             return work.nominal_weight
         if self._groups.data is not None:
-            first = torch.as_tensor(first, dtype=torch.float32, device=self.device).clone()
+            first = torch.zeros((), dtype=torch.float32, device=self.device) + first  # A copy would wait for a GPU.
             dist.all_reduce(first, group=self._groups.data)
         return _at_least_one(first) * work.passes
 
@@ -87,19 +97,23 @@ class ManyRanks(Layout):
             loss = loss * (weight * self.shape.data / expected)
         return loss if work.scale is None else work.scale(loss)
 
-    def weighted_means(self, outcomes: Iterable[Outcome]) -> dict[str, Any]:
-        """A collective. On a GPU the means stay there."""
-        outcomes = list(outcomes) if self.speaks else []
+    def end_warm_up(self) -> None:
+        period = self.config.trainer.timeout_period
+        if self.device.type == "cuda" and period is not None:
+            limit_collectives(NCCL_TIMEOUT if period == "auto" else parse_duration(period))
+
+    def pooled(self, outcomes: list[Outcome]) -> list[Outcome]:
+        outcomes = outcomes if self.speaks else []
         if self.device.type == "cuda":
-            return self._means_on_device(outcomes)
+            return self._pooled_on_device(outcomes)
         sums: dict[str, list[float]] = {}
         for of_rank in self.world.gather(weighted_sums(outcomes)):
             for key, (total, weight) in of_rank.items():
                 pair = sums.setdefault(key, [0.0, 0.0])
                 pair[0], pair[1] = pair[0] + total, pair[1] + weight
-        return {key: total / weight for key, (total, weight) in sums.items()}
+        return [Outcome(None, 1.0, {key: total / weight for key, (total, weight) in sums.items()})]
 
-    def _means_on_device(self, outcomes: list[Outcome]) -> dict[str, Any]:
+    def _pooled_on_device(self, outcomes: list[Outcome]) -> list[Outcome]:
         own = list(dict.fromkeys(key for each in outcomes for key in each.scalars))
         keys = {key: index for index, key in enumerate(dict.fromkeys(sum(self.world.gather(own), [])))}  # noqa: RUF017
         sums = torch.zeros(len(keys), 2, dtype=torch.float64, device=self.device)
@@ -109,15 +123,9 @@ class ManyRanks(Layout):
                 sums[keys[key]] += torch.stack([torch.where(counts > 0, counts * value, 0.0), counts])
         if keys:
             dist.all_reduce(sums)
-        return dict(zip(keys, sums[:, 0] / sums[:, 1], strict=True))
+        means = zip(keys, sums[:, 0] / sums[:, 1], sums[:, 1] > 0, strict=True)
+        return [Outcome(None, has_weight, {key: mean}) for key, mean, has_weight in means]
 
 
 def _at_least_one(weight: Scalar) -> Scalar:
     return torch.where(weight > 0, weight, 1.0) if isinstance(weight, Tensor) else weight or 1.0
-
-
-def factor_of(expected: Scalar, total: Tensor) -> Scalar | None:
-    """What `accumulate` returns: the losses were divided by the `expected` weight, and should have been by `total`."""
-    if not total.is_cpu:
-        return (expected / total).float()
-    return float(expected) / float(total) if total else None

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from onward.parallel.layout import Scalar, Work, backward
-from onward.parallel.many import Caller, ManyRanks, embeddings_of, factor_of
+from onward.parallel.layout import Scalar, Weighing, Work, backward, correction
+from onward.parallel.many import Caller, ManyRanks, embeddings_of
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ class Replicated(ManyRanks):
         touched = (each.reshape(-1)[:0].sum() for each in self._parameters if each.requires_grad)
         return sum(touched, self._tally * 0)
 
-    def accumulate(self, work: Work) -> Scalar | None:
+    def accumulate(self, work: Work) -> Weighing:
         wrapper, expected = self._wrap(), list[Scalar]()
         self._share_buffers()
 
@@ -98,4 +98,4 @@ class Replicated(ManyRanks):
                 backward(wrapper(lambda index=index: loss_of(index)))
         total, self._tally.grad = self._tally.grad, None
         assert total is not None
-        return factor_of(expected[0], total)
+        return correction(expected[0], total)

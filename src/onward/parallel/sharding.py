@@ -3,18 +3,20 @@
 import contextlib
 import copy
 import fnmatch
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from torch.utils._pytree import tree_map_only
 
 from onward.errors import ConfigError
-from onward.parallel.layers import with_own_parameters
+from onward.parallel.layers import with_own_parameters, wrap_forward
 from onward.parallel.shape import divisors
 
 _MANAGED = "_is_fsdp_managed_module"
@@ -76,12 +78,29 @@ def cut_tensors(module: nn.Module, planned: dict[nn.Module, ParallelStyle], mesh
             part.get_parameter(name).requires_grad_(False)
 
 
-def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool) -> None:
+def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool, gathered_as: torch.dtype | None = None) -> None:
+    """Whatever type the weights are gathered in, they are kept in their own, and gradients are summed in float32."""
     scalars = {each for each in module.parameters() if not each.ndim}  # FSDP cannot cut these.
     for each in module.parameters():
         if type(each) is nn.Parameter and not each.is_contiguous():  # FSDP refuses channels_last.
             each.data = each.data.contiguous()
-    fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root)
+    if gathered_as is not None:
+        wrap_forward(module, functools.partial(_with_autocast, mesh.device_type, gathered_as))
+    policy = MixedPrecisionPolicy(gathered_as, torch.float32 if gathered_as else None, cast_forward_inputs=False)
+    fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root, mp_policy=policy)
+
+
+def _with_autocast(device_type: str, dtype: torch.dtype, forward: Any) -> Any:
+    """A callback may call the model without autocast, and must not meet the narrow weights' type."""
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(device_type):
+            return forward(*args, **kwargs)
+        with torch.autocast(device_type, dtype):
+            output = forward(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype == dtype else each, output)
+
+    return widened
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from onward.errors import ConfigError
 from onward.parallel.layers import has_parameters, layers_of, pipeline_list, with_own_parameters, wrap_forward
-from onward.parallel.layout import Scalar, Work, backward
-from onward.parallel.many import Caller, ManyRanks, factor_of
+from onward.parallel.layout import Scalar, Weighing, Work, backward, correction
+from onward.parallel.many import Caller, ManyRanks
 from onward.parallel.pipeline import Stage, schedule
 from onward.parallel.sharding import cut_tensors, planned_modules, shard, unsharded
 from onward.parallel.tensors import global_norm, in_buckets
@@ -52,7 +52,7 @@ class Split(ManyRanks):
             if self.config.trainer.compile and (part is not model or not layers):
                 wrap_forward(part, functools.partial(torch.compile, **self.config.trainer._compile_arguments))
             if shape.shards > 1 and part is not model:
-                shard(part, groups.shard_mesh, root=False)
+                shard(part, groups.shard_mesh, root=False, gathered_as=self._gathered_dtype(part))
         if shape.shards > 1 and shape.stages == 1:  # A stage leaves the step half way, which FSDP's root must not see.
             shard(self._caller, groups.shard_mesh, root=True)
         self._sharded = [each for each in self._caller.modules() if isinstance(each, FSDPModule)]
@@ -71,6 +71,14 @@ class Split(ManyRanks):
         model.register_forward_hook(self._note_output)
         if self._stage is not None:
             self._stage.watch()
+
+    def _gathered_dtype(self, layer: nn.Module) -> torch.dtype | None:
+        """bf16 halves the traffic between GPUs. BatchNorm's kernels need a weight of their statistics' type."""
+        if self.config.model_parallel.gather_in_fp32 or self.config.trainer.precision != "bf16" or self._on_cpu:
+            return None
+        has_statistics = any(getattr(each, "track_running_stats", False) for each in layer.modules())
+        in_fp32 = all(each.dtype == torch.float32 for each in layer.parameters())
+        return torch.bfloat16 if in_fp32 and not has_statistics else None
 
     def _keep_own_stage(self, model: nn.Module) -> list[nn.Module]:
         given, keys = self.config.model_parallel, set(model.state_dict())
@@ -112,7 +120,7 @@ class Split(ManyRanks):
             return contextlib.nullcontext()
         return unsharded(self._model, self._slots)
 
-    def accumulate(self, work: Work) -> Scalar | None:
+    def accumulate(self, work: Work) -> Weighing:
         if self.shape.shards == 1:
             self._share_buffers()
         expected: list[Scalar] = []  # Known once the first micro-batch has been through the step.
@@ -136,7 +144,7 @@ class Split(ManyRanks):
             self._pass_in_turn(work, forward, sums)
         else:
             self._pass_as_stage(self._stage, work, forward, sums)
-        return factor_of(sums[1], sums[0])
+        return correction(sums[1], sums[0])
 
     def _pass_in_turn(self, work: Work, forward: Callable[[int], Tensor], sums: Tensor) -> None:
         """Afterwards the gradients and `sums` are those of all ranks."""

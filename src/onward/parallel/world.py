@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
+from onward.device.choice import gpu_count
 from onward.errors import OnwardError, PeerError, RefusedError, one_line
 from onward.place import LOOPBACK, STORE_FILE, default_port, first_slurm_host, given_place
 
@@ -91,6 +93,13 @@ class World:
         return self.tell(result)  # type: ignore[return-value]
 
 
+def limit_collectives(timeout: timedelta) -> None:
+    """How long those on a GPU may take. A rank that waits for a lost one there can be freed only by ending it."""
+    for group, (backend, _) in dist.distributed_c10d._world.pg_map.items():
+        if "nccl" in backend:
+            group._get_backend(torch.device("cuda"))._set_default_timeout(timeout)
+
+
 def _cpu_group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
@@ -107,7 +116,7 @@ def join() -> World:
         rank, size = given_place()
         if size is None or size <= 1:
             return World()
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if gpu_count() and dist.is_nccl_available() else "gloo"
         # After a restart, the launcher's store still has the addresses of the ranks that died.
         store = PrefixStore(f"onward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", _store(rank, size))
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
@@ -143,7 +152,7 @@ def network_store(host: str, port: int, serves: bool) -> Store:
     options: dict[str, Any] = {}
     if host in LOOPBACK:  # Left to itself, the store listens on every interface.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
         options = {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if serves else {}
     return TCPStore(host, port, None, serves, timedelta(minutes=30), wait_for_workers=False, **options)
 

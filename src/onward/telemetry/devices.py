@@ -23,7 +23,8 @@ def peak_memory() -> dict[str, int]:
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
     if cuda := _cuda():
-        peaks["peak_gpu_memory_bytes"] = cuda.max_memory_allocated()
+        # Which GPU is the current one depends on the thread and the moment.
+        peaks["peak_gpu_memory_bytes"] = max(map(cuda.max_memory_allocated, range(cuda.device_count())))
     return peaks
 
 

@@ -37,6 +37,7 @@ class Meter:
         self.rows, self.saves = Rows(session), Saves(session)
         self._session = session
         self._window = OpenWindow()  # Since the last update.
+        self._untimed = 0  # Iterations that are counted, and whose time a GPU has yet to tell.
         self._probed: int | None = None
         self._pauses: dict[Track, list[int]] = {}  # [depth, since]
         self._restart(0, 0, None)
@@ -102,30 +103,41 @@ class Meter:
         self.in_iteration, self._since, self._paused = False, end, 0
         self.rows.forget_held()
 
-    def end_iteration(self, start: int, end: int, samples: int | None) -> dict[str, Any] | None:
-        """Returns the attributes of an update, if one is due."""
-        session, time = self._session, end - start
+    def count_iteration(self, samples: int | None) -> int:
+        """Returns its samples, which by default are the global batch."""
         self.iteration += 1
         self.in_iteration = False
+        self._untimed += 1
+        if not self.times.count:
+            self.read_facts()  # By now the program has chosen its device.
+        counted: int = (self._session.read("global_batch_size") or 0) if samples is None else samples
+        self.samples += counted
+        self.flops += counted * (self._session.read("flops_per_sample") or 0)
+        return counted
+
+    def time_iteration(self, samples: int, start: int, end: int) -> None:
+        """Of one that has been counted. A GPU tells its time a few iterations later."""
+        self._untimed -= 1
+        time = end - start
         elapsed = max(0, end - min(start, start if self._since is None else self._since) - self._paused)
         self._since, self._paused, self._last_end = end, 0, end
         if not self.times.count:
             self._first_end = end
-            self.read_facts()  # By now the program has chosen its device.
         self.times.add(time)
-        if samples is None:
-            samples = session.read("global_batch_size") or 0
-        self.samples += samples
-        self.flops += samples * (session.read("flops_per_sample") or 0)
+        self.rows.time_iteration(time, elapsed, samples)
         if self._probed is None or end - self._probed >= _PROBE_EVERY:
             self._probed = end
             self._probe_memory()
-        due = self.iteration % session.settings.log_every_n_train_iterations == 0
-        self.rows.end_iteration(time, elapsed, samples, due)
-        if not session.dispatcher:
+        if self._session.dispatcher:
+            self._window.add(time, elapsed, samples)
+
+    def end_iteration(self) -> dict[str, Any] | None:
+        """Returns the attributes of an update, if one is due."""
+        due = self.iteration % self._session.settings.log_every_n_train_iterations == 0
+        self.rows.end_iteration(due)
+        if not self._session.dispatcher:
             return None
-        self._window.add(time, elapsed, samples)
-        if self.flops > self._flops_start and self.times.total:
+        if not self._untimed and self.flops > self._flops_start and self.times.total:
             now = (self.flops - self._flops_start) / (self.times.total * 1e3 * self.facts.get("world_size", 1))
             self._throughputs = [now, min([now, *self._throughputs]), max([now, *self._throughputs])]
         return self._update() if due and self.iteration > 1 else None

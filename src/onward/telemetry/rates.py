@@ -7,29 +7,41 @@ from typing import Any, NamedTuple
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first pattern that matches counts.
 _PEAKS = {
-    "GB200": 2500,
-    "B200": 2250,
+    "GB[23]00": 2500,
+    "B[23]00": 2250,
     "H[12]00 NVL": 835,
-    "H100 PCIe": 756,
-    "G?H200|H100": 989,
-    "A100": 312,
+    "H[18]00 PCIe": 756,
+    "G?H200|H[18]00": 989,
+    "H20": 148,
+    "A[18]00": 312,
+    "A30": 165,
+    "RTX A6000": 154.8,
     "A40": 149.7,
     "A10G": 70,
     "A10": 125,
     "L40S": 362,
     "L40": 181,
+    "L20": 119.5,
     "L4": 121,
     "V100-PCIE": 112,
     "V100": 125,
     "T4": 65,
+    "RTX 5090$": 209.5,
     "RTX 4090$": 165,
     "RTX 3090$": 71,
+    "MI355X": 2500,
+    "MI350X": 2300,
     "MI300X|MI325X": 1307,
+    "MI250X": 191.5,  # Of one of its two dies, each of which is a device.
 }
 
 
 def peak_flops_of(device_name: str) -> float | None:
-    return next((peak * 1e12 for name, peak in _PEAKS.items() if re.search(rf"\b({name})\b", device_name)), None)
+    """A MIG slice, such as `MIG 3g.40gb`, has its share of the card's seven parts, or of an A30's four."""
+    peak = next((peak * 1e12 for name, peak in _PEAKS.items() if re.search(rf"\b({name})\b", device_name)), None)
+    if peak and (parts := re.search(r"MIG (\d)[cg]\.", device_name)):
+        return peak * int(parts[1]) / (4 if "A30" in device_name else 7)
+    return peak
 
 
 def percentile(ordered: Sequence[int], share: float) -> int:

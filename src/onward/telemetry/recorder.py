@@ -11,6 +11,7 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onward.telemetry.device_clock import DeviceClock
 from onward.telemetry.journal import Encoder
 
 if TYPE_CHECKING:
@@ -33,11 +34,12 @@ _VITAL = frozenset({"begin", "application", "loop", "settings", "saved", "end"})
 class Track:
     """What one thread records. Each list is flat, so that adding a span is one atomic call."""
 
-    __slots__ = ("iterations", "number", "open", "session", "spans", "thread", "watched")
+    __slots__ = ("device_clock", "iterations", "number", "open", "session", "spans", "thread", "watched")
 
     def __init__(self, session: "Session", number: int, keeps: bool) -> None:
         self.session, self.number, self.thread = session, number, threading.current_thread()
-        self.watched = False  # By exporters.
+        self.watched = False  # By exporters, profilers or a device's clock.
+        self.device_clock: DeviceClock | None = None  # If its spans are timed by a GPU.
         self.open: list[Any] = []
         self.spans: Any = [] if keeps else deque(maxlen=0)
         self.iterations: Any = [] if keeps else deque(maxlen=0)

@@ -36,18 +36,21 @@ class Rows:
     def forget_held(self) -> None:
         self._held = {}
 
-    def end_iteration(self, time: int, elapsed: int, samples: int, due: bool) -> None:
+    def time_iteration(self, time: int, elapsed: int, samples: int) -> None:
         with self._lock:
             self._window.add(time, elapsed, samples)
+            if not self._has_logged:
+                self._pace.add(time, elapsed, samples)
+
+    def end_iteration(self, due: bool) -> None:
+        with self._lock:
             if self._held:
                 values, self._held = self._held, {}
                 self._add(values)
             elif self._unwritten:
                 self.write()
-            elif not self._has_logged:
-                self._pace.add(time, elapsed, samples)
-                if due:
-                    self.note_pace()
+            elif due:
+                self.note_pace()
 
     def note_pace(self) -> None:
         if not self._has_logged and (window := self._pace.take()):

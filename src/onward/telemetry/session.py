@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from onward.errors import one_line
 from onward.runs.attempts import EndReason
 from onward.telemetry.attributes import Event
+from onward.telemetry.device_clock import DeviceClock
 from onward.telemetry.dispatch import Dispatcher
 from onward.telemetry.meter import Meter
 from onward.telemetry.recorder import Recorder, clock
@@ -60,7 +61,18 @@ class Session:
             yield
         finally:
             self.markers.remove(marker)
-            track.watched = bool(self.markers or self.dispatcher)
+            track.watched = bool(self.markers or self.dispatcher or track.device_clock)
+
+    @contextlib.contextmanager
+    def timed_by(self, device_clock: DeviceClock) -> Iterator[None]:
+        """Meanwhile this thread's spans get the times at which the device reaches their ends."""
+        track = self.local.track
+        track.device_clock, track.watched = device_clock, True
+        try:
+            yield
+        finally:
+            track.device_clock, track.watched = None, bool(self.markers or self.dispatcher)
+            device_clock.drain()
 
     def time_of(self, msec: float | None) -> int:
         """From milliseconds since 1970 to the journal's clock. None is now."""

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from onward.stops import EXIT_STOPPED
 from onward.telemetry.attributes import Attributes, Event, error_event
+from onward.telemetry.device_clock import Mark
 from onward.telemetry.names import as_text
 from onward.telemetry.recorder import MOST_UNWRITTEN, Track, clock
 from onward.telemetry.session import active
@@ -35,6 +36,8 @@ class Span:
     _given_parent: "Span | None" = None
     _id: str | None = None
     _marks: ExitStack | None = None  # For profilers.
+    _start_mark: Mark | None = None  # These two if a GPU times it.
+    _end_mark: Mark | None = None
     _attributes: Attributes | None = None
     _start_attributes: Mapping[Any, Any] | None = None
 
@@ -44,6 +47,7 @@ class Span:
         self._start = clock()
         track.open.append(self)
         if track.watched:
+            self._mark_start()
             self._announce()
         return self
 
@@ -52,7 +56,11 @@ class Span:
             end = self._end = clock()
             track = self._track
             spans = track.spans
-            spans.extend((self.name, self._start, end))
+            if track.device_clock is None:
+                spans.extend((self.name, self._start, end))
+            else:
+                self._mark_end()
+                self._add_to(spans, self.name)
             track.open.remove(self)
             if len(spans) > MOST_UNWRITTEN:
                 track.session.recorder.catch_up(track)
@@ -167,6 +175,25 @@ class Span:
             self._id, self._exported, self._detailed = str(uuid.uuid4()), True, True
             session.dispatcher.send("export_start", self._copy())
 
+    def _mark_start(self) -> None:
+        if (device_clock := self._track.device_clock) is not None and self._start is not None:
+            self._start_mark = device_clock.mark(self._start)
+
+    def _mark_end(self) -> None:
+        if (device_clock := self._track.device_clock) is not None and self._end is not None:
+            self._end_mark = device_clock.mark(self._end)
+
+    def _once_timed(self, action: Callable[[Any, Any], None]) -> None:
+        """Call it with the start and the end: now, or once a GPU has got there."""
+        if (end := self._end_mark) is None or self._track.device_clock is None:
+            action(self._start, self._end)
+        else:
+            start = self._start_mark or Mark(self._start or end.time, None)
+            end.then(lambda: action(start.time, end.time))
+
+    def _add_to(self, column: list[Any], label: str | int) -> None:
+        self._once_timed(lambda start, end: column.extend((label, start, end)))
+
     def _conclude(self, error: BaseException | None) -> None:
         if self._marks is not None:
             self._marks.close()
@@ -178,16 +205,15 @@ class Span:
         attributes = {**(self._start_attributes or {}), **(self._attributes or {})}
         attributes.pop("duration_msec", None)
         if attributes:
-            session.recorder.record(
-                "attributes", self._start, thread=self._track.number, span=self.name, attributes=attributes
-            )
+            fields = {"thread": self._track.number, "span": self.name, "attributes": attributes}
+            self._once_timed(lambda start, _: session.recorder.record("attributes", start, **fields))
         if self._exported:
             session.dispatcher.send("export_stop", self._copy())
 
     def _cut_off(self, at: int) -> None:
         """End it because its session ends."""
         if self._close(at):
-            self._track.spans.extend((self.name, self._start, self._end))
+            self._add_to(self._track.spans, self.name)
             self._conclude(None)
 
     def _close(self, at: int) -> bool:
@@ -195,6 +221,7 @@ class Span:
         if self._start is None or self._end is not None:
             return False
         self._end = max(at, self._start)
+        self._mark_end()
         self._track.open.remove(self)
         return True
 

@@ -1,11 +1,13 @@
 """The standard spans. They can be given their times, and they tell the meter what happens."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 from onward.errors import OnwardError, one_line
 from onward.runs.attempts import EndReason
 from onward.telemetry.attributes import Event
+from onward.telemetry.device_clock import Mark
 from onward.telemetry.names import Name
 from onward.telemetry.recorder import clock
 from onward.telemetry.session import OFF, Session, active
@@ -40,6 +42,7 @@ class StandardSpan(Span):
                     twin._finish(start, None)
                 break
         self._track, self._start, self._end = track, start, None
+        self._mark_start()
         self._guarded(self._starting)
         if track.session.on or self._in_block:  # With telemetry off, nobody would look for it to end it.
             track.open.append(self)
@@ -69,7 +72,7 @@ class StandardSpan(Span):
                 session.fault(error)
 
     def _record(self, error: BaseException | None) -> None:
-        self._track.spans.extend((self.name, self._start, self._end))
+        self._add_to(self._track.spans, self.name)
 
     def _starting(self, session: Session) -> None:
         pass
@@ -165,6 +168,7 @@ class Iteration(StandardSpan):
 
     name = Name.TRAINING_SINGLE_ITERATION.value
     _samples: int | None = None  # By default, the global batch.
+    _logged = False
 
     def __init__(self) -> None:
         pass
@@ -176,26 +180,43 @@ class Iteration(StandardSpan):
         if error is not None:
             super()._record(error)
         else:
-            self._track.iterations.extend((self._track.session.meter.iteration + 1, self._start, self._end))
+            self._add_to(self._track.iterations, self._track.session.meter.iteration + 1)
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
-        start, end = self._times
+        meter, device_clock = session.meter, self._track.device_clock
         if error is not None:
-            session.meter.fail_iteration(start, end)
-        elif update := session.meter.end_iteration(start, end, self._samples):
+            meter.fail_iteration(*self._times)
+            return
+        samples = meter.count_iteration(self._samples)
+        if device_clock is None or self._end_mark is None:
+            meter.time_iteration(samples, *self._times)
+        else:
+            self._once_timed(functools.partial(meter.time_iteration, samples))
+            device_clock.end_iteration(self._end_mark)
+            if self._logged:  # Reading its numbers has emptied the queue, and its row needs its time.
+                device_clock.wait_for(self._end_mark)
+        if update := meter.end_iteration():
             (find_open(Name.TRAINING_LOOP) or self)._emit("training_metrics_update", update, self._end)
 
 
 class Pause(StandardSpan):
     """Time in which training stands still, and which rates therefore leave out."""
 
+    def _delay(self) -> int:
+        """For how long after its start a GPU was still busy with earlier work. It waits until that is known."""
+        if self._start_mark is None or (device_clock := self._track.device_clock) is None:
+            return 0
+        device_clock.wait_for(self._start_mark)
+        return self._start_mark.time - self._times[0]
+
     def _starting(self, session: Session) -> None:
-        session.meter.pause(self._track, self._times[0])
+        start = self._start_mark or Mark(self._times[0], None)
+        start.then(lambda: session.meter.pause(self._track, start.time))
         if self.name == Name.CHECKPOINT_LOAD:
             session.meter.given_start = None
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
-        session.meter.unpause(self._track, self._times[1])
+        self._once_timed(lambda _, end: session.meter.unpause(self._track, end))
 
 
 class Evaluation(Pause):
@@ -238,7 +259,7 @@ class Save(Pause):
         saves = session.meter.saves
         if self._in_block and error is None and self.name == Name.CHECKPOINT_SAVE_SYNC and saves.is_due(self._step):
             note_save(session, self._step, self._times[1], self.attributes.get("size_bytes"), self)
-        update = saves.end(self._times[1] - self._times[0])
+        update = saves.end(max(0, self._times[1] - self._times[0] - self._delay()))
         if session.settings.measures_saves():
             self._emit("sync_checkpoint_metrics_update", update)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from onward.telemetry.device_clock import ITERATIONS_AHEAD
 from onward.train.job import Job
 from onward.train.saving import Saver
 
@@ -12,6 +13,7 @@ class Accord:
     def __init__(self, job: Job, saver: Saver) -> None:
         self._job, self._saver, self._world = job, saver, job.layout.world
         self.asks_early = False
+        self._queued = ITERATIONS_AHEAD if job.ctx.device.type == "cuda" else 0  # A stop must wait for these too.
         plain = self._world.size > 1 and job.layout.shape.stages == 1 and not job.hooks.watch_iterations
         # A collective that outlasts a profile can crash the process.
         self._may_ask_early = plain and not job.ctx.config.trainer.profiling.enable_profiling
@@ -19,7 +21,7 @@ class Accord:
 
     def _wishes(self) -> tuple[bool, ...]:
         slow = (self._job.stopper.iteration_sec or _QUICK_SEC) >= _QUICK_SEC
-        return slow, *self._saver.wishes(), *self._job.stopper.wishes(iterations=1 + self.asks_early)
+        return slow, *self._saver.wishes(), *self._job.stopper.wishes(iterations=1 + self.asks_early + self._queued)
 
     def ask_early(self) -> None:
         """After the last forward pass, so that the answer comes while the backward pass runs.

@@ -19,6 +19,10 @@ from onward.config.describe import describe, differences
 from onward.config.sections import Config, TrainerConfig
 from onward.config.units import format_duration, parse_duration
 from onward.config.yaml_text import dump_yaml
+from onward.device.choice import choose_device
+from onward.device.determinism import naming_exceptions
+from onward.device.inspection import gpu_clock
+from onward.device.settings import configured_torch, exactness
 from onward.errors import ConfigError, LastingError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
 from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
@@ -28,7 +32,6 @@ from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
 from onward.telemetry.standard import Application, Pause
 from onward.train.compiling import watching_compilations
-from onward.train.environment import choose_device, configured_torch, exactness
 from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
 from onward.train.launch import Launch, Pin
@@ -61,8 +64,6 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
         _watched(config.trainer, launch) as pulse,
         attempt_log(prints=(world := join()).rank == 0) as log,
     ):
-        with world.together():
-            device = choose_device(config.trainer.device, world)
         _check_same_config(config, world)
         began = clock()
         importlib.import_module("torch._dynamo")  # The first optimizer would, and get the blame for the time.
@@ -75,6 +76,7 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
             try:
                 launch.when_claimed(Pin(str(site.claim.run.path), site.url), site.claim.attempt.path)
                 pulse.tell(attempt=str(site.claim.attempt.path), rank=world.rank, size=world.size)
+                device = life.choose_device()
                 with (
                     configured_torch(device, config.trainer),
                     watching_compilations(pulse),
@@ -121,6 +123,14 @@ class _Life:
         for began, ended in launch.imports:
             self._session.local.track.spans.extend((LIBRARY_IMPORT, began, ended))
 
+    def choose_device(self, trains_on: bool = False) -> torch.device:
+        """A run that has had GPUs does not go on without them. One that is finished needs none, unless it trains on."""
+        record = self._previous.record if self._previous else {}
+        needs_gpus = record.get("device", "").startswith("cuda") and (
+            trains_on or record.get("end_reason") != "finished"
+        )
+        return choose_device(self._trainer.config.trainer.device, self._world, had_gpus=needs_gpus)
+
     def live(self, device: torch.device, signals: StopSignals, pulse: Pulse) -> tuple[Job, EndReason]:
         config, site, world = self._trainer.config, self._site, self._world
         config_text = dump_yaml(describe(config._tree()))
@@ -153,6 +163,7 @@ class _Life:
             site.open_mirror()
             self._ending = "finished", None
             return job, "finished"
+        self.choose_device(trains_on=True)
         job.feed.check()
         if config.checkpoint.jit._on:
             trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
@@ -204,7 +215,7 @@ class _Life:
             each = job.sizes.micro_batches // job.layout.shape.data
             batch = f" for a global batch of {job.sizes.global_batch}" if job.sizes.global_batch else ""
             logger.info("%s, each taking %d micro-batch%s%s", job.layout.shape, each, "es" * (each > 1), batch)
-        logger.info("%s", exactness(ctx.device, ctx.config.trainer.deterministic))
+        logger.info("%s", exactness(ctx.device, ctx.config.trainer))
         if caveat := job.feed.caveat():
             logger.warning("%s", caveat)
         self._log.open(self._attempt.log_path(ctx.rank))
@@ -218,7 +229,12 @@ class _Life:
             self._session.recorder.flush()  # From here on, what earlier attempts did after this iteration is lost.
             if loaded:
                 job.hooks.fire("on_checkpoint_loaded")
-            with profiling(job) as profiler:
+            with contextlib.ExitStack() as stack:
+                if ctx.config.trainer._determinism:
+                    stack.enter_context(naming_exceptions())
+                if ctx.device.type == "cuda":
+                    stack.enter_context(self._session.timed_by(gpu_clock(ctx.device)))
+                profiler = stack.enter_context(profiling(job))
                 Loop(job, saver, profiler).run()
         job.pulse.wind_up()
         reason = "finished" if job.complete else stopper.reason
@@ -302,6 +318,8 @@ class _Life:
             self._session.close(*self._ending)
             if not self._leaves_trace:
                 self._site.claim.withdraw()
+            if self._saver is not None:
+                self._saver.close()
             if self._job is not None:
                 self._job.close()
         orderly = self._ending[0] in CLEAN_ENDS

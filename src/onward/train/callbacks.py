@@ -119,7 +119,7 @@ class Hooks:
         if not (listeners := self._listeners[hook]):
             return
         ctx = self._ctx
-        plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook), ctx.device)
+        plant(ctx.config.trainer.seed, Purpose.HOOK, ctx.iteration, _HOOKS.index(hook))
         for listener in listeners:
             listener(ctx) if hook not in _WITH_WHOLE_MODEL else self._run(functools.partial(listener, ctx))
 
@@ -129,8 +129,8 @@ class Hooks:
             ctx = self._ctx
             ctx.batch, ctx.output = batch, output
             try:
-                with undisturbed(ctx.device):
-                    plant(ctx.config.trainer.seed, Purpose.HOOK, number, _HOOKS.index(hook), ctx.device)
+                with undisturbed():
+                    plant(ctx.config.trainer.seed, Purpose.HOOK, number, _HOOKS.index(hook))
                     for listener in listeners:
                         listener(ctx)
             finally:

@@ -1,7 +1,7 @@
 """A job: all that the loop works on, built from the config and saved in a checkpoint."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,7 +73,7 @@ class Job:
         config = with_length(config, self.sizes.max_iter)
         with telemetry.model_init():
             self.model, as_built = build_model(trainer, config, layout)
-            plant(config.trainer.seed, Purpose.BUILD, 1, device=device)
+            plant(config.trainer.seed, Purpose.BUILD, 1)
             frozen = build_frozen_models(config, device, self.model)
             self.frozen_hashes = {name: hash_of((*each.parameters(), *each.buffers())) for name, each in frozen.items()}
             graph = trainer.build_graph(config, self.model)
@@ -116,6 +116,8 @@ class Job:
     def begin_iteration(self) -> None:
         # The first two start the loader, compile and count FLOPs.
         self.pulse.enter(Phase.ITERATION if self._begun >= 2 else Phase.SLOW_ITERATION, self.ctx.iteration + 1)
+        if self._begun == 2:
+            self.layout.end_warm_up()
         self._begun += 1
         self.logbook.begin_iteration()
 
@@ -134,7 +136,8 @@ class Job:
         return self.finished and not self.validations.owed and not self.owes_test
 
     def close(self) -> None:
-        self.feed.close()
+        for feed in (self.feed, *(each for feeds in self.evaluation_feeds.values() for each in feeds.values())):
+            feed.close()
         self.layout.close()
         self.updater.clear_gradients()
         for stepper in self.updater.steppers:
@@ -144,7 +147,8 @@ class Job:
         size = self.sizes.global_batch or f"{self.sizes.micro_batches} micro-batches"
         return {**self.feed.identity(), "global batch": size, "trainer.seed": self.ctx.config.trainer.seed}
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, stage: Callable[[Snapshot], Snapshot] = lambda live: live) -> Snapshot:
+        """`stage` may copy the tensors aside."""
         weights = weights_of(self.model)
         optimizers = {stepper.name: stepper.state_dict() for stepper in self.updater.steppers}
         left_out = self.frozen.still_untouched()
@@ -168,8 +172,6 @@ class Job:
                 "micro_batches": self.sizes.micro_batches,
                 "validations": vars(self.validations),
                 "plateau": vars(self.plateau),
-                "skips": self.updater.guard.read()._asdict(),
-                "metrics": self.logbook.latest(),
                 "data": self.data_identity(),
             },
         }
@@ -178,7 +180,11 @@ class Job:
         names = {own_name(name) for name, _ in self.model.named_buffers()} if layout.data_rank or layout.stage else ()
         buffers = {name: each for name, each in weights.items() if name in names}
         own = {"data": self.feed.state_dict(), "callbacks": self.hooks.state_dict(), "buffers": buffers}
-        return Snapshot.of(shared, own, layout.rank, (layout.data_rank, layout.tensor_rank))
+        snapshot = stage(Snapshot.of(shared, own, layout.rank, (layout.data_rank, layout.tensor_rank)))
+        # Last, since reading these waits for a GPU, which until now has had its queued iterations to work on.
+        numbers = {"skips": self.updater.guard.read()._asdict(), "metrics": self.logbook.latest()}
+        snapshot.add_numbers("progress", numbers)
+        return snapshot
 
     def reader(self) -> Reader:
         cut = {name: each for name, each in weights_of(self.model).items() if is_cut(each)}

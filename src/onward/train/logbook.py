@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onward import telemetry
-from onward.parallel.layout import Layout, Outcome, Scalar
+from onward.parallel.layout import Layout, Outcome, Scalar, weighted_means
 from onward.train.media import as_media, keep_media
 
 
@@ -71,12 +71,11 @@ class Logbook:
     def reduce(self) -> None:
         """Make the step's values the means over all ranks. A collective, so reading values never has to be one."""
         if self._unreduced and self._layout.world.size > 1:
-            self._unread = self._layout.weighted_means(self._own) | self._unread
+            self._outcomes = self._layout.pooled(self._own)
         self._unreduced, self._own = False, []
 
     def _numbers(self, outcomes: list[Outcome], others: dict[str, Scalar]) -> dict[str, float]:
-        means = self._layout.weighted_means(outcomes) if outcomes else {}
-        return means | {key: float(value) for key, value in others.items()}
+        return weighted_means(outcomes) | {key: float(value) for key, value in others.items()}
 
     def _read(self) -> None:
         values = self._numbers(self._outcomes, self._unread)

@@ -58,9 +58,9 @@ class Loop:
             updater.clear_gradients()
             ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
             self._validator.note_iteration(epoch_before)
-            self._scribe.log_if_due()
+            span._logged = self._scribe.log_if_due()
             hooks.fire("on_iteration_end")
             if job.logbook.due:  # A callback has logged.
-                self._scribe.log_if_due()
+                span._logged = self._scribe.log_if_due()
         job.stopper.note_iteration(time.perf_counter() - began)
         self._saver.note_iteration(epoch_before)

@@ -35,13 +35,13 @@ class Passes:
         self._first = job.ctx.iteration * job.sizes.micro_batches + job.layout.data_rank
         job.updater.buffers.take()
         try:
-            factor = job.layout.accumulate(self._work)
+            weighing = job.layout.accumulate(self._work)
         finally:
             if self._flops is not None:
                 self._note_flops(self._flops)
         job.feed.settle()
         job.pulse.beat()
-        job.updater.unscale(factor)
+        job.updater.unscale(*weighing)
         if job.hooks.watch_iterations:  # They may read this iteration's values, on any one rank.
             job.logbook.reduce()
         return self._samples

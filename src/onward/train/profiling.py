@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import KinetoStepTracker
 
+from onward.device.inspection import has_nvtx, nvtx_range, recording_allocations, write_allocations
 from onward.errors import is_out_of_memory
 from onward.runs.files import to_json
 from onward.telemetry.devices import peak_memory
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _WARM_UP = 3
 _MOST_TENSORS = 200
-_MOST_ALLOCATIONS = 100_000
 
 
 class Profiler:
@@ -95,7 +95,7 @@ class Profiler:
             self._writing(f"memory_snapshot/{name}", "memory_snapshot", "pickle" if on_gpu else "json") as path,
         ):
             if on_gpu:
-                torch.cuda.memory._dump_snapshot(str(path))
+                write_allocations(path)
             else:
                 path.write_text(to_json({**peak_memory(), **_live_tensors(self._job)}, indent=1))
 
@@ -138,26 +138,6 @@ def _live_tensors(job: Job) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _nvtx_range(name: str, synchronizes: bool) -> Iterator[None]:
-    torch.cuda.nvtx.range_push(name)
-    try:
-        yield
-        if synchronizes:
-            torch.cuda.synchronize()
-    finally:
-        torch.cuda.nvtx.range_pop()
-
-
-def _has_nvtx() -> bool:
-    try:
-        torch.cuda.nvtx.mark("onward")
-    except RuntimeError:
-        logger.warning("trainer.nvtx does nothing, as this torch is built without CUDA")
-        return False
-    return True
-
-
-@contextlib.contextmanager
 def profiling(job: Job) -> Iterator[Profiler]:
     """Round the loop. Running out of memory gets a snapshot, and stays an error."""
     nvtx, profiler, on_gpu = job.ctx.config.trainer.nvtx, Profiler(job), job.ctx.device.type == "cuda"
@@ -169,13 +149,14 @@ def profiling(job: Job) -> Iterator[Profiler]:
                 "the run ends before iteration %d, the first to trace; lower trainer.profiling.profile_freq",
                 config.profile_freq,
             )
-        if nvtx.enabled and _has_nvtx():
+        if nvtx.enabled and not has_nvtx():
+            logger.warning("trainer.nvtx does nothing, as this torch is built without CUDA")
+        elif nvtx.enabled:
             stack.enter_context(
-                active.session.marking(functools.partial(_nvtx_range, synchronizes=nvtx.cuda_synchronize and on_gpu))
+                active.session.marking(functools.partial(nvtx_range, synchronizes=nvtx.cuda_synchronize and on_gpu))
             )
         if profiler.snapshots and on_gpu:
-            torch.cuda.memory._record_memory_history(max_entries=_MOST_ALLOCATIONS)
-            stack.callback(torch.cuda.memory._record_memory_history, None)
+            stack.enter_context(recording_allocations())
         try:
             yield profiler
         except Exception as error:

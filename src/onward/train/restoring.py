@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onward.checkpoint.tree import on_device
 from onward.checkpoint.weights import Fit, fit_weights, load_weights
 from onward.config.checks import PARTS
 from onward.config.sections import CheckpointConfig
@@ -226,6 +227,6 @@ def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choic
         if own is not None and with_state and not misfit:
             state = {name: each for name, each in own["state"].items() if name not in fit.left_out}
             groups = [[name for name in group if name not in job.layout.elsewhere] for group in own["groups"]]
-            stepper.load_state_dict({**own, "state": state, "groups": groups}, count)
+            stepper.load_state_dict(on_device({**own, "state": state, "groups": groups}, ctx.device), count)
         elif count is not None:
             stepper.load_schedule(own, count)

@@ -20,7 +20,7 @@ from onward.runs.checkpoints import Checkpoint
 from onward.telemetry.devices import time_without_a_core
 from onward.telemetry.names import Name
 from onward.telemetry.session import active
-from onward.telemetry.standard import Pause
+from onward.telemetry.standard import Pause, Save
 from onward.train.interval import AutoInterval
 from onward.train.job import Job
 from onward.train.pulse import Phase
@@ -121,18 +121,19 @@ class Saver:
         job.hooks.fire("on_before_save")
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
-        with telemetry.checkpoint_save(iteration):
+        with Save(iteration) as span:
             try:
-                snapshot = job.snapshot()
+                snapshot = job.snapshot(self._stager.stage) if in_background else job.snapshot()
             except UnsavableError as error:
                 raise OnwardError(str(error)) from None
+            began += span._delay() / 1e9
             self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
             planned = self._store.plan(
                 iteration, self._attempt.number, scores, self._permanent, job.updater.guard.read().in_a_row > 0
             )
             planned.manifest["left_out"] = ["frozen weights"] * bool(job.frozen.hashes)
-            write = _Write(self, planned, self._stager.stage(snapshot) if in_background else snapshot, began)
+            write = _Write(self, planned, snapshot, began)
             write.start() if in_background else write.run()
             self._write, write.blocked_sec = write, time.perf_counter() - began
             self.changed, self._last_save = False, time.perf_counter()
@@ -140,6 +141,9 @@ class Saver:
                 self._conclude()
         if not in_background:
             self._conclude()
+
+    def close(self) -> None:
+        self._stager.close()
 
     def commit(self, planned: Checkpoint, snapshot: Snapshot) -> Checkpoint:
         """All that a background save does in its thread."""

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from onward.checkpoint.sources import read_source
 from onward.config.sections import Config
+from onward.device.choice import choose_device
+from onward.device.settings import configured_torch
 from onward.errors import ConfigError, RefusedError
 from onward.parallel.choice import make_layout
 from onward.parallel.world import join
 from onward.runs.checkpoints import list_checkpoints
-from onward.train.environment import choose_device, configured_torch
 from onward.train.job import Job
 from onward.train.logs import attempt_log
 from onward.train.pulse import Pulse
@@ -34,8 +35,7 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(attempt_log(prints=world.rank == 0))
         connect = stack.enter_context(contextlib.closing(Connection(config.job)))
-        with world.together():
-            device = choose_device(config.trainer.device, world)
+        device = choose_device(config.trainer.device, world)
         source = world.lead(lambda: _source(config, connect))
         stack.enter_context(configured_torch(device, config.trainer))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))

@@ -10,8 +10,8 @@ class Scribe:
         self.display = Display(job.ctx.iteration, job.ctx.max_iter, draws=job.ctx.rank == 0)
         self._job, self._skips, self._every = job, Skips(job), job.ctx.config.trainer.logging_iter
 
-    def log_if_due(self) -> None:
-        """At the end of an iteration."""
+    def log_if_due(self) -> bool:
+        """At the end of an iteration. Returns whether it was."""
         job, book, iteration = self._job, self._job.logbook, self._job.ctx.iteration
         periodic = iteration % self._every == 0
         if periodic and job.hooks.callbacks:  # One may have unfrozen some.
@@ -20,7 +20,9 @@ class Scribe:
         if self._skips.look(scheduled) or scheduled:
             book.due = True
             book.reduce()
-        self.display.iteration(iteration, book.write() if book.due else None)
+        row = book.write() if book.due else None
+        self.display.iteration(iteration, row)
+        return row is not None
 
     def log_scores(self, scores: dict[str, float], what: str) -> None:
         self._job.logbook.write()

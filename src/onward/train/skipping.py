@@ -2,6 +2,8 @@
 
 import logging
 
+from torch import Tensor
+
 from onward.errors import LastingError
 from onward.runs.checkpoints import list_checkpoints
 from onward.telemetry.names import SKIPPED
@@ -15,29 +17,33 @@ class Skips:
         self._job, self._config = job, job.ctx.config.trainer
         self._known = job.updater.guard.read().skipped
         self._next_warning = 0
+        self._unread: dict[int, bool | Tensor] = {}  # The guard's verdicts, by iteration.
 
     def look(self, logging_now: bool) -> bool:
-        """Returns whether this iteration was skipped. A GPU is asked only when logging waits for it anyway."""
-        job = self._job
-        if not logging_now and job.updater.guard.skipped_last is not True:
+        """Returns whether to log this iteration for a skip. A GPU is asked only when logging waits for it anyway."""
+        job, verdict = self._job, self._job.updater.guard.skipped_last
+        if verdict is not False:
+            self._unread[job.ctx.iteration] = verdict
+        if not logging_now and verdict is not True:
             return False
         counts = job.updater.guard.read()
-        new, self._known = counts.skipped > self._known, counts.skipped
+        new, unread, self._unread = counts.skipped > self._known, self._unread, {}
         if counts.skipped and (new or logging_now):
             job.logbook.note({SKIPPED: counts.skipped})
         if not new:
             return False
-        if counts.skipped >= self._next_warning and not job.updater.scaler.is_enabled():  # That is how it probes.
-            self._next_warning = 2 * counts.skipped
-            logger.warning(
-                "the update of iteration %d is skipped (%d so far): %s",
-                job.ctx.iteration,
-                counts.skipped,
-                self._cause(),
-            )
+        if not job.updater.scaler.is_enabled():  # That is how it probes.
+            self._warn([iteration for iteration, skipped in unread.items() if skipped])
+        self._known = counts.skipped
         if (most := self._config.max_skipped_in_a_row) is not None and counts.in_a_row > most:
             raise self._give_up(counts.in_a_row)
         return True
+
+    def _warn(self, iterations: list[int]) -> None:
+        for count, iteration in enumerate(iterations, self._known + 1):
+            if count >= self._next_warning:
+                self._next_warning = 2 * count
+                logger.warning("the update of iteration %d is skipped (%d so far): %s", iteration, count, self._cause())
 
     def _cause(self) -> str:
         spikes = (

@@ -31,7 +31,6 @@ class Step:
         self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout, hooks: Hooks
     ) -> None:
         self._ctx, self.get_batch, self._layout, self._hooks = ctx, get_batch, layout, hooks
-        self._gpu = ctx.device if ctx.device.type == "cuda" else None
         self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
         self.function = None if ctx.config.step is None else _users_function(ctx.config.step, ctx.model, ctx.device)
@@ -68,11 +67,11 @@ class Step:
     def reseed(self, number: int, stage: int) -> None:
         """Or each stage would draw the same dropout masks as the first."""
         if stage:
-            plant(self._seed, Purpose.FORWARD, number, stage, self._ctx.device)
+            plant(self._seed, Purpose.FORWARD, number, stage)
 
     def _call(self, function: _Function, batch: MicroBatch, purpose: Purpose, number: int) -> tuple[Outcome, Any]:
         ctx = self._ctx
-        plant(self._seed, purpose, number, 0, self._gpu)
+        plant(self._seed, purpose, number)
         data = self.get_batch(batch.data, ctx.device)
         if self._channels_last:
             data = tree_map_only(Tensor, _channels_last, data)

@@ -11,6 +11,7 @@ from onward.config.files import as_config
 from onward.config.lazy import check_calls, locate
 from onward.config.sections import Config, resolve
 from onward.data.batches import to_device
+from onward.device.choice import CPU
 from onward.errors import ConfigError
 from onward.shards import is_split
 from onward.telemetry.recorder import clock
@@ -20,7 +21,6 @@ from onward.train.instruments import check_telemetry
 from onward.train.launch import Launch
 from onward.train.scoring import evaluate_only
 
-_CPU = torch.device("cpu")
 _BUILDERS = {
     "model": "build_model",
     "optimizer": "build_optimizer",
@@ -132,4 +132,4 @@ class Trainer:
     @classmethod
     def get_batch(cls, batch: Any, device: torch.device) -> Any:
         """What the step is given for a micro-batch from the loader."""
-        return batch if device == _CPU else to_device(batch, device)
+        return batch if device == CPU else to_device(batch, device)

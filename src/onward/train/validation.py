@@ -10,7 +10,7 @@ from onward import telemetry
 from onward.data.feed import Feed
 from onward.data.loaders import empty
 from onward.errors import ConfigError, OnwardError
-from onward.parallel.layout import Outcome
+from onward.parallel.layout import Outcome, weighted_means
 from onward.train.job import Job
 from onward.train.parts import SINGLE, path_of
 from onward.train.pulse import Phase
@@ -62,7 +62,7 @@ def _scores(job: Job, kind: str) -> Scores | None:
             job.ctx.loader = None
         if outcomes is None:
             return None
-        means, measured = job.layout.weighted_means(outcomes), job.metrics.compute()
+        means, measured = weighted_means(job.layout.pooled(outcomes)), job.metrics.compute()
         if shared := sorted(means.keys() & measured.keys()):
             raise ConfigError(f"metrics.{shared[0]} has the name of a value that the step returns; rename one of them")
         values = means | measured

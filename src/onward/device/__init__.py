@@ -1,0 +1,1 @@
+"""What differs between a CPU and a GPU. The trainer reaches `torch.cuda` only through this package."""

@@ -1,0 +1,43 @@
+"""The generator of the GPU that this process trains on, which is seeded whenever the host's are."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import torch
+
+_seeders: list[Callable[[int], object]] = []  # Empty on the CPU.
+os.register_at_fork(after_in_child=_seeders.clear)  # A forked child cannot use its parent's GPU.
+
+
+def has_gpu() -> bool:
+    """Whether this process is training on a GPU."""
+    return bool(_seeders)
+
+
+def seed_gpu(value: int) -> None:
+    for seed in _seeders:
+        seed(value)
+
+
+@contextlib.contextmanager
+def seeding_gpu(device: torch.device) -> Iterator[None]:
+    torch.cuda.init()
+    _seeders.append(torch.cuda.default_generators[device.index].manual_seed)
+    try:
+        yield
+    finally:
+        _seeders.pop()
+
+
+def seed_gpus_in_worker() -> None:
+    """For a loader's worker that was spawned, and so may use any GPU. It does not start CUDA."""
+    _seeders.append(torch.cuda.manual_seed_all)
+
+
+def torch_generators_kept() -> contextlib.AbstractContextManager[None]:
+    """Afterwards the CPU's and the GPU's are as they were."""
+    kept: contextlib.AbstractContextManager[None] = torch.random.fork_rng(
+        [torch.cuda.current_device()] if has_gpu() else []
+    )
+    return kept

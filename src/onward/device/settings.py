@@ -1,0 +1,52 @@
+"""torch's global settings for the length of an attempt."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from onward.config.checks import BACKENDS
+from onward.config.sections import TrainerConfig
+from onward.device.compile_cache import lasting_compile_cache
+from onward.device.determinism import deterministic_kernels
+from onward.device.generators import seeding_gpu
+
+
+@contextlib.contextmanager
+def configured_torch(device: torch.device, config: TrainerConfig) -> Iterator[None]:
+    """Everything is put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        uses_inductor = config.compile not in (False, *BACKENDS)
+        stack.enter_context(lasting_compile_cache(compiles_for_cpu=uses_inductor and device.type == "cpu"))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(seeding_gpu(device))
+        for name, value in config.cudnn.to_dict().items():
+            if value is not None:
+                stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+                setattr(torch.backends.cudnn, name, value)
+        if config.tf32 is not None:
+            backends: Any = torch.backends
+            # Setting torch's older flag sets its newer one too. Reading it fails once the newer has been set alone.
+            for older, newer in ((backends.cuda.matmul,) * 2, (backends.cudnn, backends.cudnn.conv)):
+                stack.callback(setattr, older, "allow_tf32", newer.fp32_precision == "tf32")
+                older.allow_tf32 = config.tf32
+        if config._determinism:
+            stack.enter_context(deterministic_kernels(device, strict=config._determinism is True))
+        yield
+
+
+def exactness(device: torch.device, config: TrainerConfig) -> str:
+    """Which promise holds, for the log."""
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"on the CPU with {threads} thread{'s' * (threads > 1)}, a resume is exact bit for bit"
+    gpu = torch.cuda.get_device_name(device)
+    if config._determinism is True:
+        return f"on {gpu} with deterministic kernels, a resume is exact bit for bit"
+    if config._determinism:
+        return f"on {gpu} with deterministic kernels, a resume has the same bits unless a warning names an exception"
+    remedy = "set trainer.deterministic=auto" if config.deterministic is False else "drop trainer.cudnn or max-autotune"
+    return f"on {gpu} a resume restores state, data and randomness; for the same bits too, {remedy}"
