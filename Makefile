@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: bench demo docs lint soak test test-examples test-services
+.PHONY: bench demo docs lint soak test test-examples test-gpu test-services
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,10 @@ test-examples: .venv/.dev
 # Needs Slurm, and SeaweedFS's `weed` on the PATH; docs/development.md says how to get them.
 test-services: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m services
+
+# Uses the Python that has your torch with CUDA, and installs nothing.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/bench.py
