@@ -71,7 +71,8 @@ def run_benchmarks(parts):
         if well:
             write(*(row_of(json.loads(line)) for line in lines if line.startswith('{"measure"')))
         else:
-            failures += ["", f"The benchmark `{part}` FAILED:", "", "```", *lines[-30:], "```"]
+            failures += [f"The benchmark `{part}` FAILED:", "", "```", *lines[-30:], "```"]
+    write("")
     return failures
 
 
@@ -99,9 +100,10 @@ def main(parts):
         write(f"## Tests: {'passed' if well else 'FAILED'}", "", "```", *lines, "```", "")
     for task in warming:
         task.finish()
-    write(*(failures := run_benchmarks(measured)), "")
+    if failures := run_benchmarks(measured) if measured else []:
+        write(*failures, "")
     if left_out := [part for part in BENCHMARKS if part in parts and part not in measured]:
-        write(f"Not measured, as this GPU is too small: {', '.join(left_out)}", "")
+        write(f"Not measured, as this GPU is too small or not a real one: {', '.join(left_out)}", "")
     write(f"The check took {time.monotonic() - began:.0f} s. Its results are in {RESULTS}.")
     return int(not well or bool(failures))
 

@@ -1,9 +1,12 @@
 """The settings and errors that matter on a GPU, as far as a CPU can show them."""
 
+import functools
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -13,6 +16,7 @@ from jobs import Points, StopAt, job
 from torch.utils.data import DataLoader
 
 from onward import LazyCall as L
+from onward.device import determinism
 from onward.errors import is_out_of_memory
 from onward.launch import requeue
 from onward.launch.memory import VARIABLE, Memory
@@ -45,6 +49,31 @@ def test_an_operation_without_a_deterministic_kernel_is_named():
     for name, setting, named in (("job", "auto", 1), ("fastest", "false", 0)):
         result = command("run", "job.py", f"job.run_dir={name}", f"trainer.deterministic={setting}")
         assert (result.code, result.err.count("warning: torch has no deterministic kernel for put_")) == (0, named)
+
+
+def test_attentions_backward_kernel_runs_under_the_strict_mode():
+    """With the CPU's kernel in the place of a GPU's."""
+    name, modes = "_scaled_dot_product_flash_attention_for_cpu_backward", []
+    kernel, library = torch.library.get_kernel(f"aten::{name}", "CPU"), torch.library.Library("aten", "IMPL")
+
+    def call_boxed(*arguments, **options):
+        modes.append(torch.is_deterministic_algorithms_warn_only_enabled())
+        return kernel.call_boxed(*arguments, **options)
+
+    def gradient():
+        query = torch.linspace(-1, 1, 64).view(1, 2, 4, 8).requires_grad_()
+        torch.nn.functional.scaled_dot_product_attention(query, query, query, scale=0.3).sum().backward()
+        return query.grad
+
+    expected, strictly = gradient(), functools.partial(determinism._strictly, SimpleNamespace(call_boxed=call_boxed))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(name, strictly, "CPU", with_keyset=True, allow_override=True)
+        with determinism.deterministic_kernels(torch.device("cpu"), strict=False):
+            assert torch.equal(gradient(), expected)
+            assert (modes, torch.is_deterministic_algorithms_warn_only_enabled()) == ([False], True)
+    finally:
+        library._destroy()
 
 
 def test_the_operation_is_named_though_the_job_silences_warnings():

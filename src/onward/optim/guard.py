@@ -27,14 +27,14 @@ class Guard:
         self._counts: tuple[Any, Any, Any, Any] = Counts()
         self.skipped_last: bool | Tensor = False
 
-    def judge(self, norm: float | Tensor, has_weight: bool | Tensor = True) -> bool | Tensor:
+    def judge(self, norm: float | Tensor, has_weight: Tensor | None = None) -> bool | Tensor:
         """Whether to skip the update whose gradient has this norm. One without weight is skipped, and not counted.
 
         It has no branch on the norm, and `^ True` for `not`, so that the same lines serve numbers and a GPU's tensors.
         """
         value: Any = norm if isinstance(norm, float) else float(norm) if norm.is_cpu else norm.double()
         skipped, in_a_row, measured, usual = self._counts
-        finite = good = value < math.inf if has_weight is True else (value < math.inf) & has_weight
+        finite = good = value < math.inf if has_weight is None else (value < math.inf) & has_weight
         if self._factor is not None:
             spike = finite & (measured >= _WARM_UP) & (usual > 0) & (value > self._factor * usual)
             # A spike counts as the limit, so that a lasting rise is soon usual.
@@ -42,7 +42,7 @@ class Guard:
             usual = _where(finite, usual + step * _where(measured < 1 / _FOLLOW, 1 / (measured + 1), _FOLLOW), usual)
             measured, good = measured + finite * 1, finite ^ spike
         skip: bool | Tensor = good ^ True
-        self.skipped_last = counted = skip if has_weight is True else skip & has_weight
+        self.skipped_last = counted = skip if has_weight is None else skip & has_weight
         count = counted * 1
         self._counts = skipped + count, (in_a_row + count) * skip, measured, usual
         return skip

@@ -44,7 +44,7 @@ class Updater:
         except (TypeError, AssertionError, ValueError) as error:
             raise ConfigError(f"trainer.grad_scaler_args: {error}; see torch.amp.GradScaler") from None
         self._scales = self.scaler.is_enabled()
-        self._has_weight: bool | Tensor = True
+        self._has_weight: Tensor | None = None  # Only a GPU's, which cannot be asked without waiting for it.
 
     def _with_gradients(self) -> list[nn.Parameter]:
         """Each once, though a tied one may be in its group twice."""
@@ -71,7 +71,7 @@ class Updater:
 
     def unscale(self, factor: float | Tensor, has_weight: bool | Tensor) -> None:
         """Make the gradients those of the weighted mean loss."""
-        self._has_weight = has_weight
+        self._has_weight = has_weight if isinstance(has_weight, Tensor) else None
         if has_weight is False:
             return self.clear_gradients()
         if self._scales:
@@ -85,9 +85,7 @@ class Updater:
         if norm is None:
             self.guard.skipped_last = False
             return values | {"grad_norm": 0.0}
-        # Only a GPU gets here without weight, as asking it would mean waiting for it.
-        has_weight = self._has_weight if isinstance(self._has_weight, Tensor) else True
-        if isinstance(has_weight, Tensor):
+        if (has_weight := self._has_weight) is not None:
             norm = torch.where(has_weight, norm, 0.0)
         values["grad_norm"] = norm
         skip = self.guard.judge(norm, has_weight)  # The norm is the same on all ranks, so they skip together.

@@ -192,7 +192,10 @@ class Span:
             end.then(lambda: action(start.time, end.time))
 
     def _add_to(self, column: list[Any], label: str | int) -> None:
-        self._once_timed(lambda start, end: column.extend((label, start, end)))
+        if self._end_mark is None:
+            column.extend((label, self._start, self._end))
+        else:
+            self._once_timed(lambda start, end: column.extend((label, start, end)))
 
     def _conclude(self, error: BaseException | None) -> None:
         if self._marks is not None:
@@ -221,7 +224,8 @@ class Span:
         if self._start is None or self._end is not None:
             return False
         self._end = max(at, self._start)
-        self._mark_end()
+        if self._track.device_clock is not None:
+            self._mark_end()
         self._track.open.remove(self)
         return True
 

@@ -42,7 +42,8 @@ class StandardSpan(Span):
                     twin._finish(start, None)
                 break
         self._track, self._start, self._end = track, start, None
-        self._mark_start()
+        if track.device_clock is not None:
+            self._mark_start()
         self._guarded(self._starting)
         if track.session.on or self._in_block:  # With telemetry off, nobody would look for it to end it.
             track.open.append(self)
@@ -183,13 +184,13 @@ class Iteration(StandardSpan):
             self._add_to(self._track.iterations, self._track.session.meter.iteration + 1)
 
     def _ending(self, session: Session, error: BaseException | None) -> None:
-        meter, device_clock = session.meter, self._track.device_clock
+        meter, device_clock, (start, end) = session.meter, self._track.device_clock, self._times
         if error is not None:
-            meter.fail_iteration(*self._times)
+            meter.fail_iteration(start, end)
             return
         samples = meter.count_iteration(self._samples)
         if device_clock is None or self._end_mark is None:
-            meter.time_iteration(samples, *self._times)
+            meter.time_iteration(samples, start, end)
         else:
             self._once_timed(functools.partial(meter.time_iteration, samples))
             device_clock.end_iteration(self._end_mark)
