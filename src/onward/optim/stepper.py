@@ -32,7 +32,6 @@ class Stepper:
         self.interval: str | None = None
         self._parameters = parameters
         self._rewind_optimizer()
-        _follow_parameters(optimizer)
         choose_kernels(optimizer)
         self._built = self._settings()
         self._built_schedule: Any = None
@@ -197,16 +196,6 @@ class Stepper:
                     self.scheduler.step()
 
 
-def _follow_parameters(optimizer: Optimizer) -> None:
-    """A ready-made optimizer may have state from before the model moved to its device. Loading it moves it too."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-            moments = (each for each in state.values() if isinstance(each, torch.Tensor) and each.ndim)
-            if any(each.device != parameter.device for each in moments):
-                optimizer.load_state_dict(optimizer.state_dict())
-                return
-
-
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
@@ -226,3 +215,14 @@ def rebind(optimizer: Optimizer, before: dict[str, torch.nn.Parameter], now: dic
             raise RefusedError("the ready-made optimizer has state for parameters that are now cut up; give a LazyCall")
         group["params"] = [each for each in current if each is not None]
         group.pop("param_names", None)
+    _follow_parameters(optimizer)
+
+
+def _follow_parameters(optimizer: Optimizer) -> None:
+    """It may have state from before the model moved to its device. Loading it moves it too."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
+            moments = (each for each in state.values() if isinstance(each, torch.Tensor) and each.ndim)
+            if any(each.device != parameter.device for each in moments):
+                optimizer.load_state_dict(optimizer.state_dict())
+                return

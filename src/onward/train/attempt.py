@@ -126,10 +126,9 @@ class _Life:
     def choose_device(self, trains_on: bool = False) -> torch.device:
         """A run that has had GPUs does not go on without them. One that is finished needs none, unless it trains on."""
         record = self._previous.record if self._previous else {}
-        needs_gpus = record.get("device", "").startswith("cuda") and (
-            trains_on or record.get("end_reason") != "finished"
-        )
-        return choose_device(self._trainer.config.trainer.device, self._world, had_gpus=needs_gpus)
+        will_train = trains_on or record.get("end_reason") != "finished"
+        had_gpus = str(record.get("device")).startswith("cuda")
+        return choose_device(self._trainer.config.trainer.device, self._world, had_gpus and will_train)
 
     def live(self, device: torch.device, signals: StopSignals, pulse: Pulse) -> tuple[Job, EndReason]:
         config, site, world = self._trainer.config, self._site, self._world
