@@ -223,6 +223,37 @@ def test_running_out_of_memory_says_what_to_change_and_is_not_retried():
     assert len(report("job")["attempts"]) == 1
 
 
+def test_weights_that_do_not_fit_get_no_advice_about_batches():
+    config = job()
+    config.model.width = 2**48
+    with pytest.raises(RuntimeError, match="memory") as caught:
+        train(config)
+    assert "the weights and their optimizer's state do not fit" in caught.value.__notes__[0]
+    assert "batch_size" not in caught.value.__notes__[0]
+
+
+def test_a_script_that_asks_torch_for_the_strict_mode_keeps_it():
+    config, seen = job(max_iter=1), set()
+    config.step = lambda *given: (
+        seen.add(torch.is_deterministic_algorithms_warn_only_enabled()) or jobs.step(*given[:2])
+    )
+    torch.use_deterministic_algorithms(True)
+    try:
+        train(config)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert seen == {False}
+
+
+def test_going_on_on_another_kind_of_device_is_not_passed_off_as_exact():
+    assert command("run", write_job("max_iter=4")).code == 0
+    record = Path("job/attempts/0001/attempt.json")
+    record.write_text(json.dumps({**json.loads(record.read_text()), "device_name": "NVIDIA A100"}))
+    warning = "trained on NVIDIA A100 and this one does on the CPU"
+    assert warning in command("run", "job.py", "trainer.max_iter=6").err
+    assert "warning" not in command("run", "job.py", "trainer.max_iter=8").err
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_program_can_catch_running_out_of_memory(device):
     config = job(device=device)

@@ -283,8 +283,8 @@ class Config(Section):
             raise ConfigError("model_parallel.shard_size has no effect; set trainer.distributed_parallelism=fsdp")
         if config.model_parallel.gather_in_fp32 and config.trainer.distributed_parallelism != "fsdp":
             raise ConfigError("model_parallel.gather_in_fp32 has no effect; set trainer.distributed_parallelism=fsdp")
-        if config.trainer.deterministic is True and config.trainer.cudnn._wants_speed:
-            raise ConfigError("trainer.cudnn would undo trainer.deterministic; remove one of them")
+        if config.trainer.deterministic is True and (against := config.trainer.cudnn._against_determinism):
+            raise ConfigError(f"{against} would undo trainer.deterministic; remove one of them")
         if config.job.prepend_datetime and config.job.append_datetime:
             raise ConfigError("job.prepend_datetime and job.append_datetime would date the name twice; set one")
         if config.trainer.nvtx.cuda_synchronize and not config.trainer.nvtx.enabled:

@@ -60,8 +60,10 @@ class CudnnConfig(Section):
     """Whether cuDNN uses only deterministic algorithms. `false` turns `trainer.deterministic=auto` off."""
 
     @property
-    def _wants_speed(self) -> bool:
-        return bool(self.benchmark) or self.deterministic is False
+    def _against_determinism(self) -> str | None:
+        if self.benchmark:
+            return "trainer.cudnn.benchmark=true"
+        return "trainer.cudnn.deterministic=false" if self.deterministic is False else None
 
 
 @section
@@ -211,10 +213,12 @@ class TrainerConfig(Section):
     """Names, each with an `onward.Callback` or its lazy call. They run in this order."""
 
     @property
-    def _determinism(self) -> bool | str:
-        """What is asked for by name, and needs kernels to be timed, goes before `auto`."""
-        timed = self.cudnn._wants_speed or self.compile == "max-autotune-no-cudagraphs"
-        return False if timed and self.deterministic == "auto" else self.deterministic
+    def _against_determinism(self) -> str | None:
+        """The setting that turns deterministic kernels off. One that needs kernels to be timed goes before `auto`."""
+        if self.deterministic != "auto":
+            return None if self.deterministic else "trainer.deterministic=false"
+        autotuned = self.compile == "max-autotune-no-cudagraphs"
+        return f"trainer.compile={self.compile}" if autotuned else self.cudnn._against_determinism
 
     @property
     def _compile_arguments(self) -> dict[str, Any]:

@@ -27,7 +27,8 @@ def operation_without_kernel(message: object) -> str | None:
 
 @contextlib.contextmanager
 def deterministic_kernels(device: torch.device, strict: bool) -> Iterator[None]:
-    """An operation that has none is an error if `strict`, and otherwise runs as it is."""
+    """An operation that has none runs as it is, unless it is `strict` or the user's own code has asked torch to be."""
+    strict |= _is_on(warn_only=False)
     with contextlib.ExitStack() as stack:
         stack.callback(
             torch.use_deterministic_algorithms,
@@ -35,6 +36,8 @@ def deterministic_kernels(device: torch.device, strict: bool) -> Iterator[None]:
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch.use_deterministic_algorithms(True, warn_only=not strict)
+        if device.type == "cuda" and torch.backends.cudnn.benchmark:
+            logger.info("cuDNN's benchmark is off, as it changes bits; to keep it, set trainer.cudnn.benchmark=true")
         for module, name in (
             (torch.backends.cudnn, "benchmark"),
             (torch.utils.deterministic, "fill_uninitialized_memory"),
@@ -46,6 +49,11 @@ def deterministic_kernels(device: torch.device, strict: bool) -> Iterator[None]:
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)  # The strict mode passes it over by itself.
         yield
+
+
+def _is_on(warn_only: bool) -> bool:
+    enabled = torch.are_deterministic_algorithms_enabled()
+    return enabled and torch.is_deterministic_algorithms_warn_only_enabled() == warn_only
 
 
 @functools.cache
@@ -60,7 +68,7 @@ def _override_attention() -> torch.library.Library:
 
 
 def _strictly(kernel: Any, *arguments: Any, **options: Any) -> Any:
-    if not (torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()):
+    if not _is_on(warn_only=True):
         return kernel.call_boxed(*arguments, **options)
     torch.use_deterministic_algorithms(True)
     try:

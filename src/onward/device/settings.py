@@ -33,20 +33,25 @@ def configured_torch(device: torch.device, config: TrainerConfig) -> Iterator[No
             for older, newer in ((backends.cuda.matmul,) * 2, (backends.cudnn, backends.cudnn.conv)):
                 stack.callback(setattr, older, "allow_tf32", newer.fp32_precision == "tf32")
                 older.allow_tf32 = config.tf32
-        if config._determinism:
-            stack.enter_context(deterministic_kernels(device, strict=config._determinism is True))
+        if not config._against_determinism:
+            stack.enter_context(deterministic_kernels(device, strict=config.deterministic is True))
         yield
+
+
+def device_name(device: torch.device) -> str:
+    return "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
 
 
 def exactness(device: torch.device, config: TrainerConfig) -> str:
     """Which promise holds, for the log."""
+    where = f"on {device_name(device)}"
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return f"on the CPU with {threads} thread{'s' * (threads > 1)}, a resume is exact bit for bit"
-    gpu = torch.cuda.get_device_name(device)
-    if config._determinism is True:
-        return f"on {gpu} with deterministic kernels, a resume is exact bit for bit"
-    if config._determinism:
-        return f"on {gpu} with deterministic kernels, a resume has the same bits unless a warning names an exception"
-    remedy = "set trainer.deterministic=auto" if config.deterministic is False else "drop trainer.cudnn or max-autotune"
-    return f"on {gpu} a resume restores state, data and randomness; for the same bits too, {remedy}"
+        return f"{where} with {threads} thread{'s' * (threads > 1)}, a resume is exact bit for bit"
+    if setting := config._against_determinism:
+        return (
+            f"{where} without deterministic kernels, a resume restores state, data and randomness; "
+            f"for the same bits too, remove {setting}"
+        )
+    proviso = "" if config.deterministic is True else ", unless a warning names an operation that has none"
+    return f"{where} with deterministic kernels, a resume has the same bits{proviso}"

@@ -101,6 +101,7 @@ def _of_agreement(unbroken: Notes, interrupted: Notes) -> Verdict:
         f"passed: the job resumes exactly, over {length} iterations with a SIGTERM in iteration {acts['signal']} and "
         f"a kill -9 in {acts['kill']}.",
         "Losses, gradients, weights and optimizer state match an unbroken run's bit for bit.",
+        "The drill used deterministic kernels. On a GPU, a run that turns them off does not keep the same bits.",
     ]
     if unbroken.skipped:
         lines.append(f"{unbroken.skipped} of its updates were skipped.")

@@ -33,7 +33,7 @@ _FIELDS: dict[str, Check] = {
     **dict.fromkeys(("save_sec", "save_cost_sec", "iteration_sec"), optional(is_seconds)),
     **dict.fromkeys(("start_iteration", "micro_batches", "threads"), is_whole),
     **dict.fromkeys(("global_batch_size", "batch_size", "grad_accum_iter"), optional(is_whole)),
-    **dict.fromkeys(("host", "mirror", "end_reason", "end_detail"), optional(is_text)),
+    **dict.fromkeys(("host", "device", "device_name", "mirror", "end_reason", "end_detail"), optional(is_text)),
 }
 
 _writing = threading.Lock()  # The thread that saves updates the record too.

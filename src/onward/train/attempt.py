@@ -22,7 +22,7 @@ from onward.config.yaml_text import dump_yaml
 from onward.device.choice import choose_device
 from onward.device.determinism import naming_exceptions
 from onward.device.inspection import gpu_clock
-from onward.device.settings import configured_torch, exactness
+from onward.device.settings import configured_torch, device_name, exactness
 from onward.errors import ConfigError, LastingError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
 from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
@@ -203,6 +203,7 @@ class _Life:
             grad_accum_iter=ctx.config.trainer.grad_accum_iter,
             layout=str(job.layout.shape),
             device=str(ctx.device),
+            device_name=device_name(ctx.device),
             threads=torch.get_num_threads(),
             torch=torch.__version__,
             onward=onward.__version__,
@@ -229,7 +230,7 @@ class _Life:
             if loaded:
                 job.hooks.fire("on_checkpoint_loaded")
             with contextlib.ExitStack() as stack:
-                if ctx.config.trainer._determinism:
+                if not ctx.config.trainer._against_determinism:
                     stack.enter_context(naming_exceptions())
                 if ctx.device.type == "cuda":
                     stack.enter_context(self._session.timed_by(gpu_clock(ctx.device)))

@@ -15,6 +15,7 @@ from onward.checkpoint.sources import read_source
 from onward.checkpoint.store import Store
 from onward.config.checks import PARTS
 from onward.config.describe import differences
+from onward.device.settings import device_name
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.bucket import Bucket, is_url
@@ -136,8 +137,14 @@ def resume(
             "and give it another last part of job.run_dir or another job.s3_root",
             *(previous.record.get("mirror"), changes["job.run_dir"]),
         )
-    threads = previous.record.get("threads")
-    if job.ctx.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
+    threads, now = previous.record.get("threads"), device_name(job.ctx.device)
+    if (before := previous.record.get("device_name") or now) != now:
+        logger.warning(
+            "the last attempt trained on %s and this one does on %s, whose kernels and random numbers differ, "
+            "so from here on the run does not have the bits of an unbroken one",
+            *(before, now),
+        )
+    elif job.ctx.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
         logger.warning(
             "the last attempt computed on %d threads and this one does on %d, which can change the last bits; "
             "to keep them, set OMP_NUM_THREADS=%d",
