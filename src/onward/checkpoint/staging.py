@@ -37,7 +37,7 @@ class Stager:
         for key, tensor in live.items():
             if key not in self._buffers:
                 self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                setattr(self._buffers[key], FROM_DEVICE, getattr(tensor, FROM_DEVICE, not tensor.is_cpu))
+                setattr(self._buffers[key], FROM_DEVICE, not tensor.is_cpu)
             self._buffers[key].copy_(tensor)
 
     def _download(self, live: dict[str, Tensor]) -> None:

@@ -72,7 +72,7 @@ def _pin(value: Any) -> Any:
     return value.pin_memory() if _pins_itself(value) and getattr(value, "is_cpu", True) else value
 
 
-def map_leaves(batch: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool] = torch.is_tensor) -> Any:
+def map_leaves(batch: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool]) -> Any:
     """The same lists, mappings and dataclasses, with all else changed. What is `whole` is not looked into."""
     if whole(batch):
         return change(batch)

@@ -47,7 +47,8 @@ class Span:
         self._start = clock()
         track.open.append(self)
         if track.watched:
-            self._mark_start()
+            if track.device_clock is not None:
+                self._start_mark = track.device_clock.mark(self._start)
             self._announce()
         return self
 
@@ -59,7 +60,7 @@ class Span:
             if track.device_clock is None:
                 spans.extend((self.name, self._start, end))
             else:
-                self._mark_end()
+                self._end_mark = track.device_clock.mark(end)
                 self._add_to(spans, self.name)
             track.open.remove(self)
             if len(spans) > MOST_UNWRITTEN:
@@ -175,14 +176,6 @@ class Span:
             self._id, self._exported, self._detailed = str(uuid.uuid4()), True, True
             session.dispatcher.send("export_start", self._copy())
 
-    def _mark_start(self) -> None:
-        if (device_clock := self._track.device_clock) is not None and self._start is not None:
-            self._start_mark = device_clock.mark(self._start)
-
-    def _mark_end(self) -> None:
-        if (device_clock := self._track.device_clock) is not None and self._end is not None:
-            self._end_mark = device_clock.mark(self._end)
-
     def _once_timed(self, action: Callable[[Any, Any], None]) -> None:
         """Call it with the start and the end: now, or once a GPU has got there."""
         if (end := self._end_mark) is None or self._track.device_clock is None:
@@ -225,7 +218,7 @@ class Span:
             return False
         self._end = max(at, self._start)
         if self._track.device_clock is not None:
-            self._mark_end()
+            self._end_mark = self._track.device_clock.mark(self._end)
         self._track.open.remove(self)
         return True
 

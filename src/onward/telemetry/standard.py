@@ -43,7 +43,7 @@ class StandardSpan(Span):
                 break
         self._track, self._start, self._end = track, start, None
         if track.device_clock is not None:
-            self._mark_start()
+            self._start_mark = track.device_clock.mark(start)
         self._guarded(self._starting)
         if track.session.on or self._in_block:  # With telemetry off, nobody would look for it to end it.
             track.open.append(self)

@@ -162,7 +162,8 @@ class _Life:
             site.open_mirror()
             self._ending = "finished", None
             return job, "finished"
-        self.choose_device(trains_on=True)
+        if device.type == "cpu":  # A finished run was let through without its GPUs, and now turns out to train on.
+            self.choose_device(trains_on=True)
         job.feed.check()
         if config.checkpoint.jit._on:
             trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
