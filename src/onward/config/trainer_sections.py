@@ -144,6 +144,10 @@ class TrainerConfig(Section):
     """When to step a scheduler that is not one of Onward's. Such a scheduler needs it."""
     seed: int = setting(0, at_least(0))
     """The seed from which first weights, the order of the data and all other randomness are derived."""
+    max_bad_samples: int = setting(0, at_least(0))
+    """How many unreadable samples may be left out. The log names each, and one more ends the run."""
+    trust_stream_state: bool = setting(False)
+    """Resume an iterable dataset through its `load_state_dict`, even if that then gives other samples than before."""
     deterministic: bool | str = setting("auto", checks.switch_or_auto)
     """`auto` takes deterministic kernels, which a resume needs for the same bits, and names an operation that has none.
 

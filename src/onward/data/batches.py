@@ -16,6 +16,7 @@ class MicroBatch(NamedTuple):
     data: Any
     samples: int
     counts: bool = True  # A rank without a batch of its own gets a spare one, to keep step with the others.
+    doubt: str | None = None  # Why `samples` may not be the true count, if it may not.
 
 
 def count_samples(batch: Any) -> int:

@@ -1,7 +1,7 @@
 """What the trainer asks of its data, whatever kind of dataset is behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from onward.data.batches import MicroBatch
@@ -51,6 +51,9 @@ class Feed(ABC):
 
     def settle(self) -> None:  # noqa: B027
         """Bring `epoch` up to date, after an iteration's last micro-batch. It may be a collective."""
+
+    def expect(self, fingerprints: Sequence[str]) -> None:  # noqa: B027
+        """After `load_state_dict`: those of this rank's next micro-batches, as far as an earlier attempt saw them."""
 
     def check(self) -> None:  # noqa: B027
         """Refuse a dataset that can be seen to be empty only by reading it."""

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from onward.checkpoint.weights import own_name, weights_of
-from onward.launch.fingerprints import fingerprint, loose_state
+from onward.data.fingerprints import fingerprint
+from onward.launch.loose_state import loose_state
 from onward.runs.checkpoints import list_checkpoints
 from onward.train.callbacks import Callback
 from onward.train.context import Context

@@ -1,35 +1,25 @@
-"""Building a job's data, model and optimizers through the trainer's builders, each from its own seed."""
+"""Building a job's models through the trainer's builders, each from its own seed."""
 
 import contextlib
 import copy
-import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.checkpoint.custom import Checkpointer
-from onward.checkpoint.weights import own_name
-from onward.config.describe import describe
 from onward.config.lazy import locate
 from onward.config.nodes import rebuild
 from onward.config.resolve import LENGTH
 from onward.config.sections import Config
-from onward.data.feed import Feed, Share
-from onward.data.loaders import make_feed
 from onward.data.seeds import Purpose, plant, seed_plainly
 from onward.errors import ConfigError
-from onward.optim.schedules import WarmupSchedule
-from onward.optim.stepper import Stepper, rebind
 from onward.parallel.layout import Layout
 from onward.parallel.meta import Materializer, without_weights
-from onward.train.parts import SINGLE, build_part, by_name, path_of
+from onward.train.parts import build_part, by_name
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
-
-logger = logging.getLogger(__name__)
 
 
 def build_checkpointer(node: Any) -> Checkpointer | None:
@@ -54,25 +44,6 @@ def with_length(config: Config, max_iter: int) -> Config:
     config.scheduler = filled(None, config.scheduler)
     config.freeze()
     return config
-
-
-def build_feeds(trainer: "Trainer", layout: Layout) -> tuple[Feed, dict[str, dict[str, Feed]]]:
-    """That for training, and those of the kinds val and test by name."""
-    config, seed = trainer.config, trainer.config.trainer.seed
-    world = layout.world
-    share = Share(layout.data_rank, layout.shape.data, str(layout.shape) * (world.size > 1), world.gather, world.most)
-    plant(seed, Purpose.BUILD, 0)
-    feed = make_feed(trainer.build_train_loader(config), seed, "dataloader_train", share)
-    others: dict[str, dict[str, Feed]] = {}
-    for kind, builder in (("val", trainer.build_val_loader), ("test", trainer.build_test_loader)):
-        plant(seed, Purpose.BUILD, 0)  # The same again, so that the parts of a random split never overlap.
-        loaders = by_name(builder(config) if kind == "test" or config.trainer.run_validation else None)
-        others[kind] = {
-            name: make_feed(each, seed, path_of(f"dataloader_{kind}", name), share) for name, each in loaders.items()
-        }
-    if config.trainer.early_stopping._on and not others["val"]:
-        raise ConfigError("trainer.early_stopping goes by validations, and there are none; give a dataloader_val")
-    return feed, others
 
 
 def _module(built: Any, path: str) -> nn.Module:
@@ -107,67 +78,3 @@ def _frozen(node: Any, name: str, device: torch.device, model: nn.Module) -> nn.
     if {each for each in model.parameters() if each.requires_grad} & set(module.parameters()):
         raise ConfigError(f"{path} shares parameters with the model, which would be frozen too; give it a copy")
     return module.to(device).eval().requires_grad_(False)
-
-
-def build_steppers(
-    trainer: "Trainer", config: Config, model: nn.Module, as_built: dict[str, nn.Parameter], validates: bool
-) -> list[Stepper]:
-    parameters = {own_name(name): parameter for name, parameter in model.named_parameters()}
-    built = trainer.build_optimizer(config, model)
-    steppers = {}
-    for name, optimizer in (by_name(built) or {SINGLE: None}).items():
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise ConfigError(
-                f"{path_of('optimizer', name)} is a {type(optimizer).__name__}; "
-                "give a LazyCall of a torch optimizer (in YAML, a mapping with _target_)"
-            )
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ConfigError("LBFGS evaluates the loss again within its step, which Onward does not; choose another")
-        if as_built:
-            rebind(optimizer, as_built, dict(model.named_parameters()))
-        steppers[name] = Stepper(name, optimizer, parameters, "lr" if name == SINGLE else f"lr_{name}")
-    _check_shares(steppers, parameters)
-    nodes = by_name(config.scheduler)
-    for name, scheduler in by_name(trainer.build_scheduler(config, built)).items():
-        path = path_of("scheduler", name)
-        stepper = next(
-            (each for each in steppers.values() if each.optimizer is getattr(scheduler, "optimizer", None)), None
-        )
-        if stepper is None or stepper.scheduler is not None:
-            raise ConfigError(f"{path} must be the one scheduler of one of the run's optimizers; make it a LazyCall")
-        interval = "iteration" if isinstance(scheduler, WarmupSchedule) else config.trainer.scheduler_interval
-        if interval is None:
-            raise ConfigError(
-                f"Onward cannot know how often {type(scheduler).__name__} should step; "
-                "set trainer.scheduler_interval to iteration, epoch or validation"
-            )
-        stepper.attach(scheduler, interval, describe(nodes.get(name, nodes.get(SINGLE)), path))
-        _check_foreign(scheduler, interval, config, path)
-        if (interval == "validation" and not validates) or (stepper.watches_metric and interval != "validation"):
-            raise ConfigError(
-                f"{path} steps on validations; give a dataloader_val and trainer.scheduler_interval=validation"
-            )
-    return list(steppers.values())
-
-
-def _check_shares(steppers: dict[str, Stepper], parameters: dict[str, nn.Parameter]) -> None:
-    """No parameter belongs to two optimizers."""
-    owners: dict[nn.Parameter, list[str]] = {}
-    for name, stepper in steppers.items():
-        for parameter in {each for group in stepper.optimizer.param_groups for each in group["params"]}:
-            owners.setdefault(parameter, []).append(name)
-    for name, parameter in parameters.items():
-        if len(owned := owners.get(parameter, ())) > 1:
-            raise ConfigError(
-                f"{name} is in the optimizers {' and '.join(owned)}, and would be updated twice; give it to one"
-            )
-
-
-def _check_foreign(scheduler: Any, interval: str, config: Config, path: str) -> None:
-    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != config.checkpoint.mode:
-        raise ConfigError(f"{path} watches checkpoint.monitor the wrong way; set {path}.mode={config.checkpoint.mode}")
-    for name in ("T_max", "total_steps", "total_iters") if interval != "iteration" else ():
-        if getattr(scheduler, name, None) == config.trainer.max_iter:
-            logger.warning(
-                "%s.%s is the run's length in iterations, and it steps by %s; correct one", path, name, interval
-            )

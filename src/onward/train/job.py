@@ -23,17 +23,17 @@ from onward.telemetry.names import SAMPLING
 from onward.telemetry.standard import Pause, find_open
 from onward.train.building import (
     build_checkpointer,
-    build_feeds,
     build_frozen_models,
     build_model,
-    build_steppers,
     with_length,
 )
 from onward.train.callbacks import Hooks
 from onward.train.context import Context
+from onward.train.feeds import build_feeds
 from onward.train.frozen import FrozenWeights, hash_of, trained_names
 from onward.train.logbook import Logbook
 from onward.train.metrics import Metrics
+from onward.train.optimizers import build_steppers
 from onward.train.parts import build_part
 from onward.train.plateau import Plateau
 from onward.train.pulse import Phase, Pulse

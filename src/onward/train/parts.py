@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from onward.config.lazy import Call, build, check_calls
 from onward.config.nodes import is_lazy, is_mapping
@@ -15,7 +14,6 @@ from onward.config.sections import Config
 from onward.data.loaders import empty
 from onward.data.seeds import Purpose, plant
 from onward.errors import ConfigError, OnwardError, one_line
-from onward.shards import is_split
 
 SINGLE = "default"  # The name of an optimizer or a loader that the config gives none.
 
@@ -88,36 +86,3 @@ def _blaming_config(path: str) -> Iterator[None]:
         if all(frame.filename.startswith(_LIBRARIES) for frame in frames):
             raise ConfigError(f"cannot build {path}: {one_line(error)}; correct its arguments") from None
         raise
-
-
-def build_optimizer(node: Any, path: str, model: nn.Module) -> Any:
-    if not is_lazy(node):
-        return node
-    call = Call(node, path)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    given: dict[str, Any] = {"model": model} if "model" in call.named and "model" not in node else {}
-    if "params" in node:
-        if is_lazy(inner := node["params"]) and "model" in Call(inner, f"{path}.params").named:
-            given["params"] = build_part(inner, f"{path}.params", model=model)
-    elif "params" in call.named:
-        given["params"] = trainable
-    elif "model" not in given and "_args_" not in node:
-        return build_part({**node, "_partial_": False}, path, trainable, **given)
-    if "params" in given and is_split(model):  # A stage may have none of them.
-        given["params"] = list(given["params"]) or [{"params": []}]
-    return build_part({**node, "_partial_": False}, path, **given)
-
-
-def build_scheduler(node: Any, path: str, optimizer: Any, max_iter: int | None) -> Any:
-    if not is_lazy(node):
-        return node
-    call = Call(node, path)
-    given: dict[str, Any] = {}
-    if "max_iter" in call.named and "max_iter" not in node:
-        given["max_iter"] = max_iter
-    node = {**node, "_partial_": False}
-    if isinstance(inner := node.get("schedulers"), list | tuple):  # SequentialLR and ChainedScheduler.
-        given["schedulers"] = [build_scheduler(each, f"{path}.schedulers", optimizer, max_iter) for each in inner]
-    if "optimizer" in call.named:
-        return build_part(node, path, optimizer=optimizer, **given)
-    return build_part(node, path, optimizer, **given)

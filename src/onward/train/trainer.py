@@ -19,6 +19,7 @@ from onward.train import parts
 from onward.train.attempt import run_attempt
 from onward.train.instruments import check_telemetry
 from onward.train.launch import Launch
+from onward.train.optimizers import build_optimizer, build_scheduler
 from onward.train.scoring import evaluate_only
 
 _BUILDERS = {
@@ -97,7 +98,7 @@ class Trainer:
     def build_optimizer(cls, config: Config, model: nn.Module) -> Any:
         """An optimizer, or a mapping of names to optimizers."""
         built = {
-            name: parts.build_optimizer(node, parts.path_of("optimizer", name), model)
+            name: build_optimizer(node, parts.path_of("optimizer", name), model)
             for name, node in parts.by_name(config.optimizer).items()
         }
         return built[parts.SINGLE] if list(built) == [parts.SINGLE] else built
@@ -113,7 +114,7 @@ class Trainer:
             if name not in optimizers and isinstance(node, dict):
                 raise ConfigError(f"scheduler.{name} has no optimizer; name it one of {', '.join(optimizers)}")
             path = parts.path_of("scheduler", name)
-            built[name] = parts.build_scheduler(node, path, optimizers.get(name), config.trainer.max_iter)
+            built[name] = build_scheduler(node, path, optimizers.get(name), config.trainer.max_iter)
         return built[parts.SINGLE] if list(built) == [parts.SINGLE] else built or None
 
     @classmethod
