@@ -1,19 +1,25 @@
-"""Store tiny runs of today's format beside `fixtures/format-N/job.py`. A released format's are never made again."""
+"""Store the tiny runs that a folder of `fixtures/` lacks, beside their jobs. A stored run is never made again.
+
+`python tests/store_fixture.py` fills `format-N` for today's format. `python tests/store_fixture.py FOLDER` stores a
+run for each job of that folder, stopped after 5 iterations.
+"""
 
 import json
 import os
 import re
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
-from helpers import launch
+from helpers import finish, launch, start_python
 
+import onward
 from onward.runs.directory import FORMAT
 from onward.telemetry import journal
 
-FIXTURE = Path(__file__).parent.absolute() / "fixtures" / f"format-{FORMAT}"
+FIXTURES = Path(__file__).parent.absolute() / "fixtures"
 
 
 def scrubbed(records):
@@ -22,7 +28,10 @@ def scrubbed(records):
 
 def forget_this_machine(attempt):
     record = json.loads((attempt / "attempt.json").read_text())
-    record.update(host="localhost", directory=".", command=["onward", *record["command"][1:]])
+    program, *arguments = record["command"]
+    record.update(
+        host="localhost", directory=".", command=[Path(program).name.replace("__main__.py", "onward"), *arguments]
+    )
     (attempt / "attempt.json").write_text(json.dumps(record, indent=1) + "\n")
     for path in attempt.glob("*.journal"):
         with path.open("rb") as file:
@@ -39,26 +48,41 @@ def run(name, misfortune, code, *more):
     assert result.code == code, result.err
 
 
-def store(name):
+def store(name, fixture):
     for attempt in Path(name, "attempts").iterdir():
         forget_this_machine(attempt)
     Path(name, "onward.lock").write_text("")  # A kill leaves the host's name there.
     for path in filter(Path.is_file, Path(name).rglob("*")):
-        for word in (Path.cwd(), sys.prefix, FIXTURE.parents[2]):
+        for word in (Path.cwd(), sys.prefix, FIXTURES.parents[1], Path(onward.__file__).parent, socket.gethostname()):
             assert str(word).encode() not in path.read_bytes(), f"{path} names {word}"
-    shutil.copytree(name, FIXTURE / name)
+    shutil.copytree(name, fixture / name)
+
+
+def store_format(fixture):
+    if (fixture / "indexed").exists():
+        sys.exit(f"{fixture} has its runs already")
+    run("indexed", "raise@5", 1)
+    run("indexed", "SIGKILL@7", -9)
+    run("indexed", "SIGTERM@9", 75, "trainer.distributed_parallelism=fsdp", "--nproc", 2)
+    run("streamed", "SIGTERM@5", 75, "vars.streamed=true", "checkpoint.save_top_k=0")
+    store("indexed", fixture)
+    store("streamed", fixture)
+
+
+def store_each_job(fixture):
+    for job in sorted(Path().glob("*.py")):
+        if job.stem == "tiny_job" or (fixture / job.stem).exists():
+            continue
+        result = finish(start_python(job, 0, 5)) if job.stem == "own_loop" else launch("run", job, STOP_AT="5")
+        assert result.code in (0, 75), result.err
+        store(job.stem, fixture)
 
 
 if __name__ == "__main__":
-    if (FIXTURE / "indexed").exists():
-        sys.exit(f"{FIXTURE} has its runs already")
+    fixture = FIXTURES / (sys.argv[1] if sys.argv[1:] else f"format-{FORMAT}")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ.update(OMP_NUM_THREADS="1")
-        shutil.copy(FIXTURE / "job.py", folder)
-        run("indexed", "raise@5", 1)
-        run("indexed", "SIGKILL@7", -9)
-        run("indexed", "SIGTERM@9", 75, "trainer.distributed_parallelism=fsdp", "--nproc", 2)
-        run("streamed", "SIGTERM@5", 75, "vars.streamed=true", "checkpoint.save_top_k=0")
-        store("indexed")
-        store("streamed")
+        for job in fixture.glob("*.py"):
+            shutil.copy(job, folder)
+        (store_each_job if sys.argv[1:] else store_format)(fixture)
