@@ -1,6 +1,9 @@
 """The errors that Onward raises on purpose. Each message is one line with cause and remedy."""
 
 import re
+import traceback
+
+from onward.secrets.redaction import redact
 
 _CPU_IS_FULL = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
 # CUDA's libraries allocate beside torch, each with words of its own.
@@ -10,9 +13,15 @@ _GPU_IS_FULL = re.compile(
 )
 _PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exit")
 
+_LONGEST_WORD = 400
+_LONGEST_MESSAGE = 2000
+
 
 class OnwardError(Exception):
     """Onward cannot go on. The command exits 1."""
+
+    def __str__(self) -> str:
+        return shorten(redact(super().__str__()))
 
 
 class RefusedError(OnwardError):
@@ -41,8 +50,25 @@ def missing_extra(what: str, error: ImportError, extra: str) -> str:
 
 def one_line(error: BaseException) -> str:
     """Name any exception and its message on a single line."""
-    message = " ".join(str(error).split())
+    message = shorten(" ".join(redact(str(error)).split()))
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def shorten(message: str) -> str:
+    """Cut the middle out of a huge value that a message quotes. The cause and the remedy are at its ends."""
+    message = re.sub(rf"(?<!\S)\S{{{_LONGEST_WORD},}}", lambda word: f"{word[0][:60]}...{word[0][-40:]}", message)
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:400]} ... {message[-300:]}"
+
+
+def printable(text: object) -> str:
+    """Escape codes and other control characters are shown, not obeyed."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
+
+
+def traceback_of(error: BaseException) -> str:
+    """As Python prints it, but fit to be shown and stored."""
+    lines = redact("".join(traceback.format_exception(error))).rstrip().split("\n")
+    return "\n".join(printable(shorten(line).expandtabs()) for line in lines)
 
 
 def some_of(names: list[str], most: int) -> str:

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import onward
 from onward.cli import checkpoints, drill, export, ls, metrics, report, run, submit, trace
-from onward.errors import OnwardError, RefusedError
-from onward.report.wording import printable
+from onward.errors import OnwardError, RefusedError, printable
 
 app = typer.Typer(
     help="Train PyTorch models on machines that time out, get preempted and crash.",
@@ -60,13 +59,16 @@ def execute(arguments: list[str]) -> None:
         finally:
             sys.stdout.flush()
     except OnwardError as error:
-        print(f"onward: {printable(error)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, RefusedError) else 1)
+        _fail(error)
     except BrokenPipeError:  # As from `onward metrics RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except OSError as error:
         if error.filename is None:
             raise
-        print(printable(f"onward: cannot use {error.filename}: {error.strerror}; check that path"), file=sys.stderr)
-        sys.exit(1)
+        _fail(OnwardError(f"cannot use {error.filename}: {error.strerror}; check that path"))
+
+
+def _fail(error: OnwardError) -> NoReturn:
+    print(f"onward: {printable(error)}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, RefusedError) else 1)

@@ -46,14 +46,14 @@ def submit(
         request, Path(config.job.run_dir).name if config.job.run_dir else config.job.name or "", nproc, max_restarts
     )
     if dry_run:
-        return print(script, end="")
+        return print(script.text, end="")
     sent = send(script)
     job = sent.stdout.strip().partition(";")[0]
     if sent.returncode and not job:
         raise RefusedError("sbatch did not take the job, for the reason above; correct its options")
     if job.isdecimal():
         with contextlib.suppress(OSError):
-            Path(f"slurm-{job}.sh").write_text(script, errors="surrogateescape")
+            Path(f"slurm-{job}.sh").write_text(script.text, errors="surrogateescape")
         print(f"submitted job {job}; its script is slurm-{job}.sh, and `scancel {job}` ends it", file=sys.stderr)
         print(job)
     raise typer.Exit(sent.returncode)

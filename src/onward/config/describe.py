@@ -2,13 +2,16 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 from onward.config.nodes import children, is_mapping, is_sequence, join
+from onward.config.secrets import without_secrets
 from onward.config.units import format_duration
+from onward.secrets.redaction import HIDDEN
 
 # Stands for a value that no file can hold. Loading a config that has one is refused, by name.
 UNSAVED = "_unsaved_"
@@ -18,7 +21,14 @@ _LONGEST_VALUE = 60
 
 
 def describe(value: Any, path: str = "") -> Any:
-    """The same tree in JSON's types. It reads back as the same config, unless it has `_unsaved_` parts."""
+    """The same tree in JSON's types, without its secrets. Compare two of them with `differences`.
+
+    It reads back as the same config, unless it has secrets or `_unsaved_` parts.
+    """
+    return without_secrets(_plain(value, path), path)
+
+
+def _plain(value: Any, path: str) -> Any:
     if isinstance(value, str):
         return str(value)
     if value is None or type(value) in (bool, int, float):
@@ -28,14 +38,14 @@ def describe(value: Any, path: str = "") -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if is_mapping(value):
-        return {key if type(key) is int else str(key): describe(child, join(path, key)) for key, child in value.items()}
+        return {key if type(key) is int else str(key): _plain(child, join(path, key)) for key, child in value.items()}
     if is_sequence(value):
-        return [describe(child, join(path, index)) for index, child in enumerate(value)]
+        return [_plain(child, join(path, index)) for index, child in enumerate(value)]
     if isinstance(value, functools.partial):
         arguments = {"_args_": list(value.args)} if value.args else {}
-        return describe({"_target_": value.func, "_partial_": True, **arguments, **value.keywords}, path)
+        return _plain({"_target_": value.func, "_partial_": True, **arguments, **value.keywords}, path)
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return describe(value.item(), path)
+        return _plain(value.item(), path)
     if name := _import_name(value):
         named = path in _NAMED_KEYS or path.endswith("._target_")
         return name if named else {"_target_": "pkgutil.resolve_name", "name": name}
@@ -67,13 +77,25 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def differences(old: Any, new: Any) -> dict[str, str]:
-    """Each key at which two descriptions differ, with `before -> after`."""
-    before, after = ({key: repr(value) for key, value in _leaves(tree)} for tree in (old, new))
+    """Each key at which two descriptions differ, with `before -> after`. A changed secret is no difference."""
+    before, after = (dict(_leaves(without_secrets(tree))) for tree in (old, new))  # A stored one may hold some.
+    shown = [{key: repr(value) for key, value in leaves.items()} for leaves in (before, after)]
+    changes = {key: [side.get(key, "unset") for side in shown] for key in {**before, **after}}
     return {
-        key: f"{_shorten(before.get(key, 'unset'))} -> {_shorten(after.get(key, 'unset'))}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
+        key: f"{_shorten(one)} -> {_shorten(other)}"
+        for key, (one, other) in changes.items()
+        if one != other and not (_may_hide(one, other) or _may_hide(other, one))
     }
+
+
+def _may_hide(redacted: str, other: str) -> bool:
+    """Whether `other` is the same but for secrets. What one process knows to be a secret, another may not."""
+    if redacted == repr(HIDDEN):
+        return True
+    first, *rest = map(re.escape, redacted.split(HIDDEN))
+    if not rest:
+        return False
+    return bool(re.fullmatch(first + "".join(f"(?>.*?{each})" for each in rest[:-1]) + f".*{rest[-1]}", other))
 
 
 def _shorten(text: str) -> str:

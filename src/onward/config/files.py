@@ -12,9 +12,11 @@ from typing import Any
 from onward.config.encoding import decode_text
 from onward.config.nodes import from_omegaconf
 from onward.config.overrides import apply_override
+from onward.config.secrets import refuse_hidden
 from onward.config.sections import Config, resolve
 from onward.config.yaml_text import MAX_BYTES, parse_yaml
 from onward.errors import ConfigError, OnwardError, one_line
+from onward.secrets.redaction import remember_surroundings
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -30,8 +32,12 @@ def load_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     folder = str(path.resolve().parent)
     if folder not in sys.path:
         sys.path.insert(0, folder)
-    config = _run_python(path) if path.suffix.lower() == ".py" else _read_yaml(path)
-    return finish(config, path.stem, overrides)
+    remember_surroundings()  # The file may take them out of the environment.
+    if path.suffix.lower() == ".py":
+        return finish(_run_python(path), path.stem, overrides)
+    config = finish(_read_yaml(path), path.stem, overrides)
+    refuse_hidden(config._tree())
+    return config
 
 
 def finish(config: Config, name: str, overrides: Iterable[str]) -> Config:

@@ -10,11 +10,13 @@ from onward.config.scalars import Text, guess, kinds_of, nearest
 from onward.config.section import Section
 from onward.config.yaml_text import parse_yaml
 from onward.errors import ConfigError
+from onward.secrets.redaction import redact_command, remember
 
 
 def apply_override(config: Section, override: str) -> None:
     action = override[0] if override.startswith(("+", "~")) else ""
     path, equals, text = override.lstrip("+~").partition("=")
+    remember(path, text)
     keys = path.split(".")
     if not all(keys) or bool(equals) == (action == "~"):
         raise ConfigError(f"cannot read the override {override!r}; write key=value, +key=value or ~key")
@@ -109,6 +111,6 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
 
 def pretty_print_overrides(overrides: Iterable[str] | None = None, use_color: bool = False) -> str:
     """Overrides as `Config.pretty_print` shows a config."""
-    pairs = (each.partition("=") for each in overrides or () if each != "--")
+    pairs = (each.partition("=") for each in redact_command(list(overrides or ())) if each != "--")
     lines = [pretty({key: value if equals else None}, use_color, depth=1) for key, equals, value in pairs]
     return "\n".join([pretty({"overrides": ""}, use_color).rstrip(), *lines])

@@ -6,6 +6,7 @@ from onward.config.lazy import Call
 from onward.config.nodes import Items, Node, children, is_lazy, is_mapping, is_sequence, join, rebuild
 from onward.config.references import check_references
 from onward.config.scalars import Text, is_needlessly_quoted, read_argument
+from onward.config.secrets import remember_secrets
 from onward.config.section import SECTION_PATHS, interpolates
 from onward.errors import ConfigError
 
@@ -14,8 +15,10 @@ LENGTH = "${trainer.max_iter}"
 
 
 def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
+    remember_secrets(tree)
     if interpolate and _has_interpolation(tree):
         tree = _interpolate(tree)
+        remember_secrets(tree)
     return {key: _read_below(value, key) for key, value in tree.items()}
 
 

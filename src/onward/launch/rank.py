@@ -5,15 +5,24 @@ import functools
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
-from onward.errors import LastingError, OnwardError, RefusedError, UnavailableError, is_out_of_memory, peer_is_gone
+from onward.errors import (
+    LastingError,
+    OnwardError,
+    RefusedError,
+    UnavailableError,
+    is_out_of_memory,
+    peer_is_gone,
+    printable,
+    shorten,
+    traceback_of,
+)
 from onward.launch.briefing import Briefing
 from onward.launch.endings import EXIT_INTERRUPTED
-from onward.report.wording import printable
+from onward.secrets.redaction import redact
 from onward.stops import EXIT_STOPPED, STOP_SIGNALS
 from onward.telemetry.devices import rank_and_world_size
 from onward.train.launch import Launch
@@ -76,14 +85,12 @@ def explain(error: BaseException, briefing: Briefing | None = None) -> int:
     if isinstance(error, KeyboardInterrupt):
         code, text = EXIT_INTERRUPTED, "onward: left without saving; the same command goes on from the last checkpoint"
     elif isinstance(error, SystemExit):  # Its own code would say that the run is finished, or stopped and saved.
-        code, text = (
-            1,
-            f"onward: the job called sys.exit({printable(repr(error.code))}); to stop, call ctx.request_stop()",
-        )
+        given = printable(shorten(redact(repr(error.code))))
+        code, text = 1, f"onward: the job called sys.exit({given}); to stop, call ctx.request_stop()"
     elif isinstance(error, OnwardError):
         code, text = 2 if isinstance(error, RefusedError) else 1, f"onward: {printable(error)}"
     else:
-        code, text = 1, "".join(traceback.format_exception(error)).rstrip()
+        code, text = 1, traceback_of(error)
         text = f"onward: rank {rank} failed:\n{text}" if size > 1 else text
     if briefing is None:
         print(text, file=sys.stderr)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from onward.errors import ConfigError, RefusedError
 from onward.launch import memory
+from onward.secrets.redaction import redact, redact_command, redact_value
 
 # sbatch's options that take no value, or take it only after `=`.
 _SWITCHES = re.compile(
@@ -71,16 +72,63 @@ def _directive(name: str, value: str | None) -> str:
     return f"#SBATCH {name}={text}" if name.startswith("--") else f"#SBATCH {name} {text}"
 
 
-def job_script(request: Request, name: str, nproc: str, max_restarts: int) -> str:
+@dataclass
+class Script:
+    """Slurm and the user keep its text, so secrets reach the job through sbatch's environment."""
+
+    text: str
+    environment: dict[str, str]
+
+
+def _words(request: Request, environment: dict[str, str]) -> list[str]:
+    """The config and the overrides, for the shell. Those with secrets are put into `environment`."""
+    given, words = [request.config, *request.overrides], []
+    for word, redacted in zip(given, redact_command(given), strict=True):
+        if word == redacted:
+            words.append(shlex.quote(word))
+        else:
+            variable = f"ONWARD_OVERRIDE_{len(environment) + 1}"
+            environment[variable] = word
+            words.append(f'"${{{variable}:?holds a secret, so submit this job with onward submit}}"')
+    return words
+
+
+def _options(request: Request, environment: dict[str, str]) -> list[tuple[str, str | None]]:
+    """sbatch's options. The secrets of `--export` are put into `environment`, all of which it then passes on."""
+    options: list[tuple[str, str | None]] = []
+    needed = list(environment)
+    for name, value in request.options:
+        if name == "--export" and value is not None:
+            items = [_exported(each, environment) for each in value.split(",")]
+            if needed and "ALL" not in map(str.upper, items):
+                items = [each for each in items if each.upper() not in ("NONE", "NIL")] + needed
+            options.append((name, ",".join(items)))
+        elif value is not None and redact(value) != value:
+            raise ConfigError(f"{name} holds a secret, which Slurm would store and show; leave that out")
+        else:
+            options.append((name, value))
+    return options
+
+
+def _exported(item: str, environment: dict[str, str]) -> str:
+    name, equals, value = item.partition("=")
+    if not equals or redact_value(name, value) == value:
+        return item
+    environment[name] = value
+    return name
+
+
+def job_script(request: Request, name: str, nproc: str, max_restarts: int) -> Script:
     given = {option for option, _ in request.options}
     options: list[tuple[str, str | None]] = [("--requeue", None), ("--open-mode", "append"), ("--ntasks-per-node", "1")]
     if not given & {"-J", "--job-name"}:
         options.insert(0, ("--job-name", "".join(each if each.isprintable() else " " for each in name)))
     if nproc.isdecimal() and not given & {"-c", "--cpus-per-task", "--cpus-per-gpu", "--exclusive"}:
         options.append(("--cpus-per-task", nproc))
-    directives = "\n".join(_directive(*option) for option in (*options, *request.options))
-    job = " \\\n    ".join(map(shlex.quote, [request.config, *request.overrides]))
-    return f"""#!/bin/bash
+    environment: dict[str, str] = {}
+    job = " \\\n    ".join(_words(request, environment))
+    directives = "\n".join(_directive(*option) for option in (*options, *_options(request, environment)))
+    text = f"""#!/bin/bash
 {directives}
 
 cd {shlex.quote(os.getcwd())} || exit 2
@@ -102,14 +150,16 @@ while wait $step; code=$?; kill -0 $step 2>/dev/null; do :; done
 trap '' TERM
 "$python" -P -m onward.launch.requeue $code
 """  # noqa: PTH109
+    return Script(text, environment)
 
 
-def send(script: str) -> subprocess.CompletedProcess[str]:
+def send(script: Script) -> subprocess.CompletedProcess[str]:
     """sbatch's own messages go to stderr."""
     try:
         return subprocess.run(
             ["sbatch", "--parsable"],
-            input=script,
+            input=script.text,
+            env=os.environ | script.environment,
             stdout=subprocess.PIPE,
             text=True,
             errors="surrogateescape",

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import glob
 import os
 import platform
 import shutil
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -16,7 +14,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onward.runs.files import Check, is_seconds, is_text, is_whole, optional, read_json_object, replace_json
+from onward.runs.git import git_output as git_output
+from onward.runs.git import uncommitted_changes
 from onward.runs.hangs import Hang, describe_hangs, read_hangs
+from onward.secrets.redaction import redact, redact_command
 
 EndReason = Literal[
     "finished", "time_limit", "signal", "requested", "exited", "interrupted", "error", "crashed", "hung"
@@ -58,7 +59,7 @@ class Attempt:
             launched_at=time.time(),
             host=socket.gethostname(),
             pid=os.getpid(),
-            command=sys.argv,
+            command=redact_command(sys.argv),
             directory=str(Path.cwd()),
             python=platform.python_version(),
         )
@@ -101,7 +102,7 @@ class Attempt:
             contextlib.suppress(OSError),
             (self.path / "failure.txt").open("x", encoding="utf-8", errors="replace") as file,
         ):
-            file.write(f"rank {rank} failed: {message}")
+            file.write(f"rank {rank} failed: {redact(message)}")
 
     def first_failure(self) -> str | None:
         try:
@@ -110,7 +111,7 @@ class Attempt:
             return None
 
     def end(self, reason: EndReason, detail: str | None = None) -> None:
-        self.update(end_reason=reason, end_detail=detail)
+        self.update(end_reason=reason, end_detail=detail and redact(detail))
 
     def discard(self) -> None:
         """Forget a launch that never became an attempt: it was refused, or had nothing to do."""
@@ -120,14 +121,5 @@ class Attempt:
         """Note the commit and the uncommitted changes of the checkout that holds `directory`."""
         if commit := git_output(directory, "rev-parse", "HEAD"):
             self.update(git_commit=commit.decode().strip())
-            hidden = [f":(top,exclude,glob)**/{glob.escape(Path(secret_file).name)}"] if secret_file else []
-            if diff := git_output(directory, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ":/", *hidden):
+            if diff := uncommitted_changes(directory, secret_file):
                 (self.path / "git.diff").write_bytes(diff)
-
-
-def git_output(directory: Path, *arguments: str) -> bytes | None:
-    command = ["git", "--no-optional-locks", "-C", str(directory), *arguments]
-    try:
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None

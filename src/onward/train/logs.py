@@ -6,7 +6,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from onward.errors import printable, traceback_of
+from onward.secrets.redaction import redact
+
 _logger = logging.getLogger("onward")
+
+
+def make_safe(record: logging.LogRecord) -> bool:
+    """A filter against secrets and control characters. It changes the record, for the user's handlers too."""
+    record.msg, record.args = printable(redact(record.getMessage())), ()
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_info, record.exc_text = None, traceback_of(error)
+    return True
 
 
 class AttemptLog(logging.Handler):
@@ -18,6 +29,7 @@ class AttemptLog(logging.Handler):
         self._held: list[logging.LogRecord] = []
         self._path: Path | None = None
         self._open = False
+        self.addFilter(make_safe)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def open(self, path: Path | None) -> None:

@@ -1,9 +1,11 @@
 """Weights & Biases."""
 
 import html
+import sys
 from pathlib import Path
 from typing import Any
 
+from onward.secrets.redaction import redact_command
 from onward.telemetry.exporters.base import Exporter, library
 
 
@@ -22,11 +24,20 @@ class WandbExporter(Exporter):
         defaults = {"id": run.id, "name": run.name, "dir": run.directory, "resume": "allow", "reinit": "create_new"}
         job = run.config.get("job", {})
         defaults |= {key: job[key] for key in ("project", "group") if job.get(key, "default") != "default"}
-        # Capturing the console would replace the program's streams from this thread.
-        self._tracked = self._wandb.init(**{**defaults, "settings": {"console": "off"}, **self._arguments})
+        self._tracked = self._wandb.init(**{**defaults, **self._arguments, "settings": self._settings()})
         self._tracked.config.update(run.config, allow_val_change=True)
         # W&B refuses a step that goes back, as iterations do after a crash. An axis of one's own may.
         self._tracked.define_metric("*", step_metric="iteration")
+
+    def _settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            "console": "off",  # Capturing it would replace the program's streams from this thread.
+            "save_code": False,  # W&B would send the uncommitted changes, with their secrets.
+        }
+        if redact_command(sys.argv) != sys.argv:
+            settings["x_disable_meta"] = True  # It has the command line.
+        given = self._arguments.get("settings") or {}
+        return settings | (given.model_dump(exclude_unset=True) if hasattr(given, "model_dump") else dict(given))
 
     def export_metrics(self, iteration: int, values: dict[str, float]) -> None:
         self._tracked.log({**values, "iteration": iteration})
