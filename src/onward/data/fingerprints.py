@@ -1,56 +1,80 @@
 """Short digests of tensors, batches and state, which are equal in two processes if the bits are."""
 
-import dataclasses
+import inspect
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.shards import local
 
 PLAIN = (bool, int, float, str, bytes, type(None), np.generic)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_LEAVES = (Tensor, *PLAIN, complex, bytearray, range, PurePath)
 _MOST_DEPTH = 12
 
 
 def fingerprint(value: Any) -> str:
     digest = xxhash.xxh3_64()
-    for piece in _pieces(value, 0):
-        digest.update(piece)
+    for leaf in _leaves(value, 0):
+        for piece in _bytes_of(leaf):
+            digest.update(piece)
     return digest.hexdigest()
 
 
-def _pieces(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, Tensor):
-        value = local(value.detach())
-        value = torch.cat([each.flatten() for each in value.unbind()]) if value.is_nested else value.to_dense()
-        yield repr(value.shape).encode()
-        flat = value.cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-        yield flat.view(torch.uint8).numpy()
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield value.tobytes()
-    elif isinstance(value, PLAIN):
-        yield repr(value).encode()
+def is_on_host(value: Any) -> bool:
+    """Whether its fingerprint can be taken without waiting for a GPU."""
+    return all(leaf.is_cpu for leaf in _leaves(value, 0) if isinstance(leaf, Tensor))
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, _LEAVES) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        yield value
     elif depth < _MOST_DEPTH:
         for part in _parts(value):
-            yield from _pieces(part, depth + 1)
+            yield from _leaves(part, depth + 1)
+
+
+def _bytes_of(leaf: Any) -> Iterator[Any]:
+    if isinstance(leaf, Tensor):
+        leaf = local(leaf.detach())
+        leaf = torch.cat([each.flatten() for each in leaf.unbind()]) if leaf.is_nested else leaf.to_dense()
+        yield repr(leaf.shape).encode()
+        flat = leaf.cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy()
+    elif isinstance(leaf, np.ndarray):
+        yield repr(leaf.shape).encode()
+        yield leaf.tobytes()
+    else:
+        yield f"{leaf!r},".encode()
 
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [value[key] for key in sorted(value, key=str)]
-    if isinstance(value, list | tuple | deque | np.ndarray):
+    if isinstance(value, list | tuple | deque):
         return list(value)
+    if isinstance(value, np.ndarray):
+        return list(value.flat)
+    if isinstance(value, set | frozenset):
+        return sorted(map(fingerprint, value))
     if isinstance(value, GENERATORS):
         return [] if isinstance(value, random.SystemRandom) else [_state_of(value)]
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return [vars(value)] if hasattr(value, "__dict__") and not callable(value) else []
+    if isinstance(value, type | ModuleType | nn.Module) or inspect.isroutine(value):
+        return []
+    if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):  # An image or a table.
+        with suppress(TypeError, ValueError, RuntimeError):
+            return [np.asarray(value)]
+    attributes = object.__getstate__(value)  # Those in slots too.
+    return [] if attributes is None else [attributes]
 
 
 def _state_of(generator: Any) -> Any:
