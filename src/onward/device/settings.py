@@ -42,16 +42,15 @@ def device_name(device: torch.device) -> str:
     return "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
 
 
-def exactness(device: torch.device, config: TrainerConfig) -> str:
-    """Which promise holds, for the log."""
+def describe_device(device: torch.device, config: TrainerConfig) -> str:
+    """What the bits of a result depend on, for the log."""
     where = f"on {device_name(device)}"
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return f"{where} with {threads} thread{'s' * (threads > 1)}, a resume is exact bit for bit"
+        return f"{where} with {threads} thread{'s' if threads > 1 else ''}"
     if setting := config._against_determinism:
         return (
             f"{where} without deterministic kernels, a resume restores state, data and randomness; "
             f"for the same bits too, remove {setting}"
         )
-    proviso = "" if config.deterministic is True else ", unless a warning names an operation that has none"
-    return f"{where} with deterministic kernels, a resume has the same bits{proviso}"
+    return f"{where} with deterministic kernels"

@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from onward.errors import some_of
 from onward.report.account import Account
 from onward.report.performance import SAVES
 from onward.report.ranks import RankSums, straggler
@@ -31,17 +32,27 @@ _BUILDING = {
 }
 _USUAL_IMPORT_SEC = 30
 _JOURNAL_LAG_NS = 0.5e9
-_MOST_HANGS = 5
+_MOST_HANGS = _MOST_ATTEMPTS = 5
 
 
 def find(accounts: list[Account], ranks: list[RankSums], totals: dict[str, float]) -> list[dict[str, Any]]:
     """The most valuable first. `totals` is the ledger in seconds."""
     checks = (_starved_loader, _saves, _slow_startup, _slowdown, _slow_validation, _repeated_crash, _hangs)
     found = [*(each for check in checks for each in check(accounts, totals)), *_straggler(ranks)]
-    return [
+    return [*_inexact_resumes(accounts)] + [
         {"kind": kind, "message": f"{advice}. That would have saved about {duration(saved)}.", "saves_sec": saved}
         for kind, saved, advice in sorted(found, key=lambda each: -each[1])
     ]
+
+
+def _inexact_resumes(accounts: list[Account]) -> Iterator[dict[str, Any]]:
+    """One finding for all. It comes first, as it is about the result and not about time."""
+    attempts = [each.life.attempt for each in accounts if each.life.attempt.record.get("resume_check") == "differs"]
+    if attempts:
+        which = some_of([str(each.number) for each in attempts], _MOST_ATTEMPTS)
+        story = f"Attempt{'s' if len(attempts) > 1 else ''} {which} did not go on as an unbroken run would have"
+        difference = str(attempts[0].record.get("resume_difference"))[:400]
+        yield {"kind": "inexact_resume", "message": f"{story}: {difference}.", "saves_sec": 0.0}
 
 
 def _running(totals: dict[str, float]) -> float:

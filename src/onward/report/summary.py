@@ -64,6 +64,9 @@ def _attempt(account: Account) -> dict[str, Any]:
         "end_iteration": life.end_iteration,
         "end_reason": life.end_reason,
         "end_detail": life.attempt.end_detail,
+        "resume_check": verdict
+        if (verdict := life.attempt.record.get("resume_check")) in ("same", "differs")
+        else None,
         "hangs": [asdict(hang) for hang in life.attempt.hangs],
         "journal_is_whole": bool(life.journal.last("end")) or life.end_reason in ("running", "crashed", "hung"),
         "open_spans": list(still_open),  # Outermost first.

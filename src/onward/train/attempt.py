@@ -22,7 +22,7 @@ from onward.config.yaml_text import dump_yaml
 from onward.device.choice import choose_device
 from onward.device.determinism import naming_exceptions
 from onward.device.inspection import gpu_clock
-from onward.device.settings import configured_torch, device_name, exactness
+from onward.device.settings import configured_torch, describe_device, device_name
 from onward.errors import ConfigError, LastingError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
 from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
@@ -147,7 +147,7 @@ class _Life:
             self._trainer, site.claim.run.path, layout, stopper, pulse, self._previous.record if self._previous else {}
         )
         if checkpoint is not None:
-            resume(job, checkpoint, self._previous, config_text, site.connect)
+            resume(job, checkpoint, site.claim, config_text, site.connect)
         elif config.checkpoint.load_path:
             warm_start(job, site.connect)
         job.validations.owed &= bool(job.evaluation_feeds["val"])
@@ -216,7 +216,7 @@ class _Life:
             each = job.sizes.micro_batches // job.layout.shape.data
             batch = f" for a global batch of {job.sizes.global_batch}" if job.sizes.global_batch else ""
             logger.info("%s, each taking %d micro-batch%s%s", job.layout.shape, each, "es" * (each > 1), batch)
-        logger.info("%s", exactness(ctx.device, ctx.config.trainer))
+        logger.info("%s", describe_device(ctx.device, ctx.config.trainer))
         if caveat := job.feed.caveat():
             logger.warning("%s", caveat)
         self._log.open(self._attempt.log_path(ctx.rank))

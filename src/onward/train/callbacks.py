@@ -112,6 +112,9 @@ class Hooks:
                 self._listeners[hook].append(getattr(callback, hook))
                 self.watch_iterations |= hook in _IN_ITERATION
 
+    def listens_to(self, hook: str) -> bool:
+        return bool(self._listeners[hook])
+
     def mute(self, hook: str) -> None:
         self._listeners[hook].clear()
 

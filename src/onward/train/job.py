@@ -37,6 +37,7 @@ from onward.train.optimizers import build_steppers
 from onward.train.parts import build_part
 from onward.train.plateau import Plateau
 from onward.train.pulse import Phase, Pulse
+from onward.train.resume_check import ResumeCheck
 from onward.train.sizes import Sizes
 from onward.train.step import Step
 from onward.train.stopping import Stopper
@@ -108,7 +109,8 @@ class Job:
             self.ctx,
             layout.run,
         )
-        self.step = Step(self.ctx, trainer.get_batch, layout, self.hooks)
+        self.resume_check = ResumeCheck(layout, self.sizes.micro_batches)
+        self.step = Step(self.ctx, trainer.get_batch, layout, self.hooks, self.resume_check)
         self.metrics, self.plateau = Metrics(config.metrics, layout), Plateau()
         self.frozen = FrozenWeights(self.model, layout.world, leaves_out=not config.checkpoint.save_frozen)
         self.validations = Validations(owed=not config.trainer.skip_first_validation)

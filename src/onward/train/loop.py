@@ -35,9 +35,20 @@ class Loop:
                 with self._profiler:
                     self._iterate(batches)
                 validated = validator.validate_if_owed()
-            batches.close()
-            validator.test_if_owed()
-            self._saver.save_and_wait()
+            if job.finished:
+                batches.close()  # The test may need the workers' memory.
+            self.test_and_save()
+            if not job.finished:
+                job.resume_check.note_next(batches, job.ctx.iteration)
+
+    def test_and_save(self) -> None:
+        self._validator.test_if_owed()
+        self._saver.save_and_wait()
+
+    def score_again(self) -> None:
+        """For weights that have changed since the run's end."""
+        self._validator.validate_again()
+        self.test_and_save()
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, hooks, updater = self._job, self._job.ctx, self._job.hooks, self._job.updater
@@ -46,6 +57,7 @@ class Loop:
             job.begin_iteration()
             hooks.fire("on_iteration_start")
             span._samples = self._passes.run(batches)
+            job.resume_check.end_passes(ctx.iteration)
             hooks.fire("on_before_update")
             if job.ema is not None:
                 job.ema.follow()

@@ -1,5 +1,6 @@
 """Taking a job to where its run stands, or refusing to."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from onward.runs.directory import MARKER, Claim, Seat
 from onward.runs.remote import HEARTBEAT
 from onward.train.job import Job
 from onward.train.restoring import Choice, restore
+from onward.train.resume_check import read_expected
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,10 @@ CONFIG_FILE = "config.yaml"
 _DECISIVE = re.compile(r"(model|optimizer|dataloader_train|trainer\.seed)(\..*)?")
 _HARMLESS = re.compile(
     r"dataloader_train\.(num_workers|pin_memory|prefetch_factor|persistent_workers|timeout|multiprocessing_context)"
+)
+_KEEPS_THE_LOSS = re.compile(
+    rf"{_HARMLESS.pattern}|(job|telemetry|dataloader_test)\b.*|checkpoint\.(save|keep|async|early|verbose).*"
+    r"|trainer\.(logging_iter|max_time_per_run|timeout_.*|profiling.*|nvtx.*)"
 )
 
 
@@ -101,8 +107,9 @@ def _absolute(source: str) -> str:
 
 
 def resume(
-    job: Job, checkpoint: Checkpoint, previous: Attempt | None, config_text: str, connect: Callable[[], Bucket]
+    job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config_text: str, connect: Callable[[], Bucket]
 ) -> None:
+    previous = last_trained(claim)
     with telemetry.checkpoint_load():
         with job.layout.world.together():
             state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
@@ -120,6 +127,8 @@ def resume(
         )
     if job.finished and job.validations.last_iteration != job.ctx.iteration:
         job.validations.owed = True
+    if "data" in choice.parts and not job.finished:
+        _prepare_check(job, checkpoint, claim, config_text)
     if previous is None:
         return
     changes = _changes(previous, config_text)
@@ -150,6 +159,29 @@ def resume(
             "to keep them, set OMP_NUM_THREADS=%d",
             *(threads, torch.get_num_threads(), threads),
         )
+
+
+def _prepare_check(job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config_text: str) -> None:
+    """Against the attempt that saved the checkpoint, if that cut its batches up alike."""
+    saver = next((each for each in claim.earlier if each.number == checkpoint.manifest["attempt"]), None)
+    count, device, expected = job.sizes.micro_batches, job.ctx.device, {}
+    if saver and (saver.record.get("layout"), saver.record.get("micro_batches")) == (str(job.layout.shape), count):
+        expected = read_expected(saver.journal_path(job.ctx.rank), job.ctx.iteration * count, count)
+        repeatable = device.type == "cpu" or not job.ctx.config.trainer._against_determinism
+        job.resume_check.expect(
+            expected,
+            saver.number,
+            compares_loss=repeatable and all(map(_KEEPS_THE_LOSS.fullmatch, _changes(saver, config_text))),
+            hooks_first=job.hooks.listens_to("on_iteration_start"),
+        )
+    job.resume_check.on_verdict = lambda verdict, difference: _note_verdict(claim.attempt, verdict, difference)
+    job.feed.expect([expected[number].batch for number in sorted(expected)])
+
+
+def _note_verdict(attempt: Attempt, verdict: str, difference: str | None) -> None:
+    if attempt.record.get("resume_check") != verdict:
+        with contextlib.suppress(OSError):
+            attempt.update(resume_check=verdict, resume_difference=difference)
 
 
 def _changes(previous: Attempt, config_text: str) -> dict[str, str]:

@@ -117,6 +117,7 @@ class Saver:
             return
         self._wait()
         job.pulse.enter(Phase.SAVE, iteration)
+        job.resume_check.note_save(iteration)
         job.logbook.reduce()
         job.hooks.fire("on_before_save")
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"

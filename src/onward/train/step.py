@@ -19,6 +19,7 @@ from onward.parallel.layout import Layout, Outcome, Scalar
 from onward.train.callbacks import Hooks
 from onward.train.context import Context
 from onward.train.logbook import as_scalar
+from onward.train.resume_check import ResumeCheck
 
 _Function = Callable[[nn.Module, Any, Context], Any]
 
@@ -28,8 +29,14 @@ _IGNORED_LABEL = -100
 
 class Step:
     def __init__(
-        self, ctx: Context, get_batch: Callable[[Any, torch.device], Any], layout: Layout, hooks: Hooks
+        self,
+        ctx: Context,
+        get_batch: Callable[[Any, torch.device], Any],
+        layout: Layout,
+        hooks: Hooks,
+        check: ResumeCheck,
     ) -> None:
+        self._check = check
         self._ctx, self.get_batch, self._layout, self._hooks = ctx, get_batch, layout, hooks
         self._channels_last = ctx.config.trainer.memory_format == "channels_last"
         self._seed, self._dtype = ctx.config.trainer.seed, _DTYPES.get(ctx.config.trainer.precision)
@@ -42,6 +49,7 @@ class Step:
         }
 
     def train(self, batch: MicroBatch, number: int) -> Outcome:
+        fingerprint = self._check.fingerprint_if_wanted(number, batch.data)
         outcome, _ = self._call(self._training, batch, Purpose.FORWARD, number)
         loss, weight, scalars = outcome
         if loss is None:
@@ -50,6 +58,8 @@ class Step:
             raise ConfigError(
                 "the step's loss depends on no trainable parameter; do not detach it or compute it under no_grad"
             )
+        if fingerprint is not None:
+            self._check.note(number, fingerprint, scalars["loss"])
         # A loss that is not finite can have a finite gradient. All ranks learn of it through one that is not.
         if isinstance(value := scalars["loss"], float):
             return outcome if math.isfinite(value) or not weight else Outcome(loss * math.nan, weight, scalars)

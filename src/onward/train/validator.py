@@ -42,6 +42,13 @@ class Validator:
             job.logbook.write()
         return owed
 
+    def validate_again(self) -> None:
+        """The weights have changed, so the test is owed again too."""
+        job = self._job
+        job.validations.owed, job.validations.tested_at = bool(job.evaluation_feeds["val"]), None
+        self._saver.changed = True
+        self.validate_if_owed()
+
     def test_if_owed(self) -> None:
         if self._job.owes_test and (scores := evaluate(self._job, "test")) is not None:
             self._scribe.log_scores(scores, "test")
