@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import pickle
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from onward.runs.directory import MARKER, Run, first_good
 from onward.runs.files import read_json_object
 from onward.runs.opening import open_run
 from onward.runs.remote import RemoteRun
+from onward.runs.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _verified(checkpoint: Checkpoint, damage: str | None, place: str) -> Checkpo
 
 
 def _in_bucket(url: str, bucket: Bucket, stack: contextlib.ExitStack) -> Run | Checkpoint | Path:
-    url, folder = url.rstrip("/"), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
+    url, folder = url.rstrip("/"), stack.enter_context(scratch_folder())
     inside = bucket.sizes(url)
     if MANIFEST in inside and "/checkpoints/" in url:
         run_url, _, name = url.rpartition("/checkpoints/")

@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 import sys
-import tempfile
 import time
 from typing import Annotated
 
@@ -23,6 +22,7 @@ from onward.launch.supervisor import Supervisor
 from onward.launch.trials import FEW_BATCHES, apart_in
 from onward.place import given_place
 from onward.runs.files import to_json
+from onward.runs.scratch import scratch_folder
 from onward.stops import EXIT_STOPPED
 from onward.telemetry.recorder import clock
 from onward.train.launch import Launch
@@ -79,7 +79,7 @@ def run(
 
 def _for_a_trial(overrides: list[str], stack: contextlib.ExitStack, shared: bool) -> list[str]:
     """Processes that were started apart must agree on a directory that all can see, so theirs stays."""
-    place = "runs/fast-dev-run" if shared else stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-"))
+    place = "runs/fast-dev-run" if shared else str(stack.enter_context(scratch_folder()))
     return [*overrides, *_TRIAL, *apart_in(place, resume="never" if shared else "auto")]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from onward.launch.endings import Ending, decisive
 from onward.launch.forks import Forks
 from onward.launch.nodes import Node, Nodes
 from onward.place import STORE_FILE
+from onward.runs.scratch import scratch_folder
 from onward.train.launch import Pin
 
 _POLL_SEC = 0.2  # Each look takes a core from a rank for a moment.
@@ -38,7 +38,8 @@ def run_ranks(
     when_claimed: Callable[[Pin, Path], None] | None = None,
 ) -> Ending:
     """`signals` are passed on, also those that are added meanwhile."""
-    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+    with scratch_folder() as scratch:
+        folder = str(scratch)
         ranks = [replace(briefing, folder=folder, rank=node.first_rank + local) for local in range(node.local_ranks)]
         if (processes := forks.start(argv, [_environment(node, rank) for rank in ranks])) is None:
             raise OnwardError("the process that loads torch for the ranks has died; check that `import torch` works")

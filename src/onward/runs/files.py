@@ -8,8 +8,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from onward.errors import RefusedError
+
+MOST_JSON_BYTES = 16_000_000  # The manifest of a checkpoint with 100,000 files still fits.
+
 # Whether a value from a file can be used. One that is missing is passed as None.
 Check = Callable[[Any], bool]
+
+
+class TooLargeError(RefusedError):
+    """A JSON file of a run is so large that reading it could take all the memory."""
+
+    def __init__(self, place: object, size_bytes: int) -> None:
+        super().__init__(
+            f"{place} has {size_bytes / 1e6:,.0f} MB, far more than Onward writes there; restore it from a copy"
+        )
 
 
 def sync_directory(path: Path) -> None:
@@ -45,8 +58,10 @@ def replace_json(path: Path, value: Any) -> None:
 
 
 def read_json_object(path: Path) -> dict[str, Any] | None:
-    """The JSON object in a file, or None if the file is missing or holds anything else."""
+    """The JSON object in a file, or None if the file is missing or holds anything else. A huge one is refused."""
     try:
+        if (size := path.stat().st_size) > MOST_JSON_BYTES:
+            raise TooLargeError(path, size)
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None

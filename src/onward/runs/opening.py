@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from onward.runs.bucket import Bucket, BucketError, is_url
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import MARKER, Run
 from onward.runs.remote import HEARTBEAT, RemoteRun
+from onward.runs.scratch import scratch_folder
 
 _FRESH_SEC = 150
 _NEVER_READ = r"^exports/|\.(log|diff)$"
@@ -57,8 +57,8 @@ def open_run(location: str, bucket: Bucket | None = None, *, journals: bool = Tr
     if not is_url(location):
         yield Run(Path(location).expanduser())
         return
-    with reading_bucket(bucket) as store, tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        yield _RunCopy(RemoteRun(store, location), Path(folder), journals)
+    with reading_bucket(bucket) as store, scratch_folder() as folder:
+        yield _RunCopy(RemoteRun(store, location), folder, journals)
 
 
 @contextlib.contextmanager
