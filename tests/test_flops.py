@@ -74,13 +74,12 @@ def test_a_profiler_of_the_users_own_is_left_alone(monkeypatch):
 OUTLASTING = """
 import sys, time, torch, torch.distributed as dist
 from onward.train.flops import FlopCounter
-from onward.train.pulse import Pulse
 
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
 for _ in range(20):
-    counter = FlopCounter(Pulse())
-    counter.start(1), counter.start(1)
+    counter = FlopCounter()
     torch.ones(2, 2) @ torch.ones(2, 2)
+    counter.end_forward()
     time.sleep(0.02 * dist.get_rank())
     work = dist.all_reduce(torch.ones(1), async_op=True)
     assert counter.stop() == 16

@@ -6,12 +6,13 @@ from typing import Any
 from onward.report.account import Account
 from onward.report.timeline import Life
 from onward.telemetry.names import LIBRARY_IMPORT, Name
-from onward.telemetry.rates import Window, percentile
+from onward.telemetry.rates import PER_SAMPLE, Window, percentile, work_rates
 
 SAVES = (Name.CHECKPOINT_SAVE_SYNC, Name.CHECKPOINT_SAVE_ASYNC)
 
 _IN_THE_LEDGER = {Name.APPLICATION, Name.TRAINING_LOOP, Name.TRAINING_SINGLE_ITERATION, *SAVES, Name.CHECKPOINT_LOAD}
 _MOST_SPANS = 100
+_TOTALS = ("samples", "tokens", "flops")
 
 
 def performance(accounts: list[Account]) -> dict[str, Any]:
@@ -19,27 +20,47 @@ def performance(accounts: list[Account]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for account in accounts:
         facts |= account.life.facts
+    if any(account.life.journal.records["totals"] for account in accounts):
+        facts = {key: value for key, value in facts.items() if key not in PER_SAMPLE}
     found: dict[str, Any] = {key: value for key, value in facts.items() if value}
     if times := sorted(time for account in accounts for time in account.kept):
-        samples = [len(account.kept) * _batch(account.life) for account in accounts]
+        totals = _sums([_totals(account, facts) for account in accounts if account.kept])
         elapsed = [account.ledger["productive"] + account.ledger["data_wait"] for account in accounts]
-        window = Window(len(times), sum(samples), sum(elapsed), percentile(times, 0.5), percentile(times, 0.99))
-        sizes = [account.life.facts.get("world_size", 1) for account in accounts]
-        devices = sum(size * time for size, time in zip(sizes, elapsed, strict=True)) / (sum(elapsed) or 1)
-        found |= window.rates({**facts, "world_size": devices})
+        window = Window(
+            len(times), totals.get("samples", 0), sum(elapsed), *(percentile(times, p) for p in (0.5, 0.99))
+        )
+        found |= window.rates({})
+        if seconds := sum(elapsed) / 1e9:
+            sizes = [account.life.facts.get("world_size", 1) for account in accounts]
+            devices = sum(size * time for size, time in zip(sizes, elapsed, strict=True)) / sum(elapsed)
+            tokens, flops = totals.get("tokens", 0), totals.get("flops", 0)
+            found |= work_rates(tokens / seconds, flops / seconds, {**facts, "world_size": devices})
         spread = {"avg": sum(times) / len(times), "min": times[0], "max": times[-1]}
         found |= {f"iteration_time_{name}_sec": time / 1e9 for name, time in spread.items()}
-        for key, each in (
-            ("samples", 1),
-            ("tokens", facts.get("seq_length")),
-            ("flops", facts.get("flops_per_sample")),
-        ):
-            if each and window.samples:
-                found[key] = round(window.samples * each)
+        found |= {key: round(total) for key, total in totals.items()}
     for account in accounts:
         for key, peak in account.life.journal.last("memory").get("peaks", {}).items():
             found[key] = max(peak, found.get(key, 0))
     return found | _saves(accounts)
+
+
+def _totals(account: Account, run_facts: dict[str, Any]) -> dict[str, float | None]:
+    """Of the iterations of an attempt that the run kept. One that was too short to find a fact takes the run's."""
+    life = account.life
+    if records := life.journal.records["totals"]:
+        kept = [each for each in records if each["samples"] and each["iteration"] <= life.kept_through]
+        if not kept:
+            return {"samples": len(account.kept) * _batch(life), "tokens": None, "flops": None}
+        return {key: kept[-1][key] for key in _TOTALS}
+    samples, facts = len(account.kept) * _batch(life), run_facts | life.facts
+    tokens, flops = (samples * facts[name] if name in facts else None for name in PER_SAMPLE)
+    return {"samples": samples, "tokens": tokens, "flops": flops}
+
+
+def _sums(attempts: list[dict[str, float | None]]) -> dict[str, float]:
+    """Without those that any attempt does not know."""
+    sums = {key: sum(each[key] or 0 for each in attempts) for key in _TOTALS}
+    return {key: total for key, total in sums.items() if total and all(each[key] is not None for each in attempts)}
 
 
 def _batch(life: Life) -> float:

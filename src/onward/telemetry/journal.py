@@ -61,6 +61,11 @@ _FIELDS: dict[str, dict[str, Check]] = {
     "loop": {"start_iteration": is_whole, "max_iter": optional(is_whole), "thread": is_whole},
     "metrics": _ROW,
     "pace": _ROW,
+    "totals": {
+        "iteration": is_whole,
+        "samples": _is_amount,
+        **dict.fromkeys(("tokens", "flops"), optional(_is_amount)),
+    },
     "memory": {"peaks": mapping_of(_is_amount)},
     "saved": {"iteration": is_whole, "size_bytes": optional(_is_amount)},
     "crowded_out": {"sec": between(-1e11, 1e11)},

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from onward.telemetry import devices
-from onward.telemetry.rates import peak_flops_of
+from onward.telemetry.rates import PER_SAMPLE, Totals, peak_flops_of
 from onward.telemetry.recorder import Track
 from onward.telemetry.rows import Rows
 from onward.telemetry.saves import Saves
@@ -31,11 +31,13 @@ class Meter:
         self.in_iteration = False
         self.facts: dict[str, Any] = {}  # The settings as last read.
         self.memory: dict[str, int] = {}
+        self.totals: Totals | None = None  # Only where they do not follow from the facts.
         self.given_start: int | None = None
         self.loop_began: int | None = None
         self.validation_times = Times()
         self.rows, self.saves = Rows(session), Saves(session)
         self._session = session
+        self._expects_totals = False
         self._window = OpenWindow()  # Since the last update.
         self._untimed = 0  # Iterations that are counted, and whose time a GPU has yet to tell.
         self._probed: int | None = None
@@ -62,6 +64,27 @@ class Meter:
         if facts != self.facts:
             self.facts = facts
             self._session.recorder.record("settings", facts=facts)
+
+    def learn_flops(self, per_sample: float) -> None:
+        """They hold for the samples so far too."""
+        if not self._expects_totals:
+            self._session.settings.values["flops_per_sample"] = per_sample
+            self.flops, self._flops_start = self.samples * per_sample, self._samples_start * per_sample
+            self.read_facts()
+
+    def expect_totals(self) -> None:
+        """The samples are not all alike, so what was said of each no longer counts."""
+        if not self._expects_totals:
+            self._expects_totals = True
+            self._session.settings.values.update(dict.fromkeys(PER_SAMPLE))
+            self.flops = self._flops_start = 0
+            self.read_facts()
+            self._session.recorder.record("totals", **Totals(self._start, 0, None, None)._asdict())
+
+    def note_totals(self, totals: Totals) -> None:
+        self.expect_totals()
+        self.totals = totals
+        self._session.recorder.record("totals", **totals._asdict())
 
     def begin_loop(self, at: int, **given: int | None) -> dict[str, Any]:
         """Returns the attributes of the loop's span."""
@@ -165,6 +188,8 @@ class Meter:
             **window.rates(self.facts),
             **self.memory,
         }
+        if self.totals is not None:
+            update.update(train_tokens=self.totals.tokens, total_flops=self.totals.flops, **self.rows.work_rates)
         if self.flops and self._session.settings.reports_flops():
             update["total_flops"] = self.flops - self._flops_start
             update["completed_floating_point_operations_overall"] = self.flops

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+PER_SAMPLE = ("seq_length", "flops_per_sample")  # The facts that hold only while all samples are alike.
+
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first pattern that matches counts.
 _PEAKS = {
     "GB[23]00": 2500,
@@ -64,11 +66,32 @@ class Window(NamedTuple):
         if not (self.samples and self.elapsed):
             return values
         rate = values["samples_per_sec"] = self.samples / (self.elapsed / 1e9)
-        if length := facts.get("seq_length"):
-            values["tokens_per_sec"] = rate * length
-        if flops := facts.get("flops_per_sample"):
-            per_device = rate * flops / (facts.get("world_size") or 1)
-            values["tflops_per_sec"] = per_device / 1e12
-            if peak := facts.get("peak_flops"):
-                values["mfu"] = per_device / peak
-        return values
+        tokens, flops = (rate * (facts.get(name) or 0) for name in PER_SAMPLE)
+        return values | work_rates(tokens, flops, facts)
+
+
+class Totals(NamedTuple):
+    """What all ranks have trained on in an attempt, through an iteration. None is unknown."""
+
+    iteration: int
+    samples: float
+    tokens: float | None
+    flops: float | None
+
+    def rates_since(self, earlier: "Totals", elapsed: int, facts: Mapping[str, Any]) -> dict[str, float]:
+        tokens, flops = (
+            0 if now is None or then is None or not elapsed else (now - then) / (elapsed / 1e9)
+            for now, then in ((self.tokens, earlier.tokens), (self.flops, earlier.flops))
+        )
+        return work_rates(tokens, flops, facts)
+
+
+def work_rates(tokens_per_sec: float, flops_per_sec: float, facts: Mapping[str, Any]) -> dict[str, float]:
+    """From the rates of all ranks together. One that is 0 is unknown."""
+    values = {"tokens_per_sec": tokens_per_sec} if tokens_per_sec > 0 else {}
+    if flops_per_sec > 0:
+        per_device = flops_per_sec / (facts.get("world_size") or 1)
+        values["tflops_per_sec"] = per_device / 1e12
+        if peak := facts.get("peak_flops"):
+            values["mfu"] = per_device / peak
+    return values

@@ -5,7 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from onward.telemetry.devices import Arriving
-from onward.telemetry.rates import Window
+from onward.telemetry.rates import Totals, Window
 from onward.telemetry.tallies import OpenWindow
 
 if TYPE_CHECKING:
@@ -17,11 +17,14 @@ Values = dict[str, float | Arriving]
 class Rows:
     def __init__(self, session: "Session") -> None:
         self.loss: float | None = None  # The latest.
+        self.work_rates: dict[str, float] = {}  # The latest that came from totals.
         self._session = session
         self._lock = threading.RLock()
         self._window = OpenWindow()  # Since the last row.
         self._pace = OpenWindow()  # For a loop that logs nothing.
         self._has_logged = False
+        self._rated = Totals(0, 0, 0, 0)  # As they were at the latest row that had them.
+        self._unrated = 0  # The time since then.
         self._held: Values = {}  # Logged within the iteration that is running.
         self._unwritten: deque[tuple[int, Values, Window | None]] = deque()
 
@@ -57,8 +60,20 @@ class Rows:
             self._publish("pace", self._session.meter.iteration, {}, window)
 
     def _add(self, values: Values) -> None:
-        self._unwritten.append((self._session.meter.iteration, values, self._window.take()))
+        if window := self._window.take():
+            values = {**self._take_work_rates(window), **values}
+        self._unwritten.append((self._session.meter.iteration, values, window))
         self.write()
+
+    def _take_work_rates(self, window: Window) -> dict[str, float]:
+        """Of tokens and FLOPs, where the trainer gives totals. It does so only at some rows."""
+        meter = self._session.meter
+        self._unrated += window.elapsed
+        if meter.totals is None or meter.totals.iteration != meter.iteration:
+            return {}
+        self.work_rates = meter.totals.rates_since(self._rated, self._unrated, meter.facts)
+        self._rated, self._unrated = meter.totals, 0
+        return self.work_rates
 
     def write(self, *, wait: bool = False) -> None:
         """In order, as far as the numbers have arrived from the GPU."""

@@ -1,4 +1,4 @@
-"""Counting a job's FLOPs from the shapes that one real micro-batch shows to torch's profiler.
+"""Counting the model FLOPs of a micro-batch from the shapes that it shows to torch's profiler.
 
 The profiler only watches. A dispatch mode, as torch's own counter uses, makes some operators and all
 compiled code take another path, which would change the run's bits; a pass of its own would call the
@@ -13,74 +13,73 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from onward.train.pulse import Pulse
-
 logger = logging.getLogger(__name__)
 
-_MOST_TRIES = 3
 _FIRST_MATRIX = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_addmm_activation": 1}
 
 
 class FlopCounter:
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse = pulse
-        self._compilations: int | None = None  # When the profiler started, while it runs.
-        self._samples = self._tries = 0
-        self.wanted, self._warm = True, False
+    """Counts one micro-batch: make it before the forward pass, and call `end_forward` and `stop` in turn."""
 
-    def start(self, samples: int) -> None:
-        """Before the forward pass of a micro-batch."""
-        warm, self._warm = self._warm, True  # The first pass is the one that compiles.
-        if self.wanted and warm and samples and not _user_profiles():
-            quiet = "KINETO_LOG_LEVEL" not in os.environ  # Or it prints a line at each start and stop.
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-            try:
-                _watch_operators()
-                self._samples, self._compilations = samples, self._pulse.compilations
-            except Exception:
-                logger.debug("cannot count FLOPs", exc_info=True)
-                self.wanted = False
-            finally:
-                if quiet:
-                    del os.environ["KINETO_LOG_LEVEL"]
+    def __init__(self) -> None:
+        self._forward: float | None = None
+        self._watching = _start_profiler()
+
+    def end_forward(self) -> None:
+        self._forward = self._take(backward=False)
+        self._watching = self._forward is not None and _start_profiler()
 
     def stop(self) -> float | None:
-        """After its backward pass. Returns the FLOPs of a sample, if they have just been counted."""
-        before, self._compilations = self._compilations, None
-        if before is None:
+        """Returns the FLOPs of both passes without recomputation, or None if they cannot be told."""
+        forward, backward = self._forward, self._take(backward=True)
+        if forward is None or backward is None:
             return None
-        self._tries, self.wanted = self._tries + 1, False
+        # A product has two gradients. More than that is recomputation that does not show as such, as in compiled code.
+        return forward + backward if backward <= 2 * forward else None
+
+    def _take(self, backward: bool) -> float | None:
+        if not self._watching:
+            return None
+        self._watching = False
         try:
-            events = torch._C._autograd._disable_profiler().events()
-            if self._pulse.compilations != before:  # A compilation traces operators too.
-                self.wanted = self._tries < _MOST_TRIES
-                return None
-            return _total(events) / self._samples or None
+            return _total(torch._C._autograd._disable_profiler().events(), backward)
         except Exception:
             logger.debug("cannot count FLOPs", exc_info=True)
             return None
 
 
-def _watch_operators() -> None:
-    """And nothing else: a collective ends its record on another thread, which may write to a profile that is gone."""
-    config, activities = profiler.profile(record_shapes=True).config(), {torch.profiler.ProfilerActivity.CPU}
-    autograd: Any = torch._C._autograd
-    autograd._prepare_profiler(config, activities)
-    autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.FUNCTION})
-
-
-def _user_profiles() -> bool:
+def profiler_is_free() -> bool:
     """A process has one profiler, and one with a schedule owns it also while it waits or warms up."""
-    return torch._C._autograd._profiler_enabled() or bool(profiler.KinetoStepTracker._step_dict)
+    return not (torch._C._autograd._profiler_enabled() or profiler.KinetoStepTracker._step_dict)
 
 
-def _total(events: list[Any]) -> float:
+def _start_profiler() -> bool:
+    """It watches only operators: a collective ends its record on another thread, maybe in a profile that is gone."""
+    quiet = "KINETO_LOG_LEVEL" not in os.environ  # Or it prints a line at each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        config, activities = profiler.profile(record_shapes=True).config(), {torch.profiler.ProfilerActivity.CPU}
+        autograd: Any = torch._C._autograd
+        autograd._prepare_profiler(config, activities)
+        autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.FUNCTION})
+    except Exception:
+        logger.debug("cannot count FLOPs", exc_info=True)
+        return False
+    finally:
+        if quiet:
+            del os.environ["KINETO_LOG_LEVEL"]
+    return True
+
+
+def _total(events: list[Any], backward: bool) -> float:
     total, counted_until = 0.0, dict[int, int]()
     for event in sorted(events, key=lambda event: (event.start_ns(), -event.duration_ns())):
         thread, name = event.start_thread_id(), event.name()
         outermost = name.startswith("aten::") and event.start_ns() >= counted_until.get(thread, 0)
         if outermost and (flops := _flops(name.removeprefix("aten::"), event)):
-            total += flops
+            # An operator has a sequence number if autograd records it, as it does only a forward pass.
+            recomputed = backward and event.sequence_nr() >= 0
+            total += 0 if recomputed else flops
             counted_until[thread] = event.start_ns() + event.duration_ns()
     return total
 

@@ -3,11 +3,10 @@
 from onward.data.feed import Batches
 from onward.parallel.layout import Outcome, Work
 from onward.telemetry.names import Name
-from onward.telemetry.session import active
 from onward.telemetry.spans import timed_span
 from onward.train.accord import Accord
-from onward.train.flops import FlopCounter
 from onward.train.job import Job
+from onward.train.workload import Workload
 
 
 class Passes:
@@ -16,8 +15,8 @@ class Passes:
     def __init__(self, job: Job, accord: Accord) -> None:
         self._job, self._accord, self._ranks = job, accord, job.layout.shape.data
         self._first = self._samples = 0  # The number of this rank's first micro-batch, and all ranks' samples so far.
-        counts = job.ctx.config.telemetry.flops_per_sample is None and job.layout.shape.stages == 1
-        self._flops = FlopCounter(job.pulse) if counts else None
+        self._workload = Workload(job.layout, job.logbook, job.pulse)
+        self._workload.begin_attempt(job.ctx.iteration)
         self._loading, self._forwarding = timed_span(Name.DATA_LOADING), timed_span(Name.MODEL_FORWARD)
         scaler = job.updater.scaler
         self._work = Work(
@@ -37,8 +36,8 @@ class Passes:
         try:
             weighing = job.layout.accumulate(self._work)
         finally:
-            if self._flops is not None:
-                self._note_flops(self._flops)
+            self._workload.after_backward()
+        self._workload.end_passes(job.ctx.iteration + 1)
         job.feed.settle()
         job.pulse.beat()
         job.updater.unscale(*weighing)
@@ -48,21 +47,16 @@ class Passes:
 
     def _forward(self, index: int) -> Outcome:
         job, last = self._job, index == self._work.passes - 1
+        self._workload.after_backward()  # Of the micro-batch before.
         with self._loading:
             batch = next(self._batches)
         job.pulse.beat()
         self._samples += batch.samples * self._ranks
-        if last and self._flops is not None:
-            self._flops.start(batch.samples)
+        self._workload.before_forward(batch)
         with self._forwarding:
             outcome = job.step.train(batch, self._first + index * self._ranks)
+        self._workload.after_forward(outcome)
         job.logbook.note_outcome(outcome)
         if last and self._accord.asks_early:
             self._accord.ask_early()
         return outcome
-
-    def _note_flops(self, counter: FlopCounter) -> None:
-        if flops := counter.stop():
-            active.session.settings.values["flops_per_sample"] = flops
-            active.session.meter.read_facts()
-        self._flops = counter if counter.wanted else None
