@@ -41,6 +41,7 @@ from onward.train.resume_check import ResumeCheck
 from onward.train.sizes import Sizes
 from onward.train.step import Step
 from onward.train.stopping import Stopper
+from onward.train.workload import Workload
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
@@ -68,6 +69,7 @@ class Job:
         """`recorded` is the record of the run's last attempt, if it has one."""
         config, device = trainer.config, layout.device
         self.layout, self.stopper, self.pulse, self.logbook = layout, stopper, pulse, Logbook(layout, run_dir)
+        self.workload = Workload(layout, self.logbook, pulse)
         with telemetry.dataloader_init():
             self.feed, self.evaluation_feeds = build_feeds(trainer, layout)
         self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data if trains else 1, recorded)

@@ -128,6 +128,7 @@ class Saver:
             except UnsavableError as error:
                 raise OnwardError(str(error)) from None
             began += span._delay() / 1e9
+            job.workload.settle()
             self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
             planned = self._store.plan(

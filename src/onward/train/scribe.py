@@ -20,6 +20,7 @@ class Scribe:
         if self._skips.look(scheduled) or scheduled:
             book.due = True
             book.reduce()
+            job.workload.settle()
         row = book.write() if book.due else None
         self.display.iteration(iteration, row)
         return row is not None
