@@ -95,12 +95,22 @@ def fact(job, name):
     return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
 
 
+def release(job, *changes):
+    """Start a requeued job, which Slurm would hold for two minutes.
+
+    slurmd revoked the job's credentials at the requeue, and counts in whole seconds. It takes a launch in that
+    same second for the old one, and the job fails with no output.
+    """
+    time.sleep(1.1)
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now", *changes)
+
+
 def ending_of(job):
-    """Its state and how often it was requeued. Slurm holds a requeued job for two minutes; this does not wait."""
+    """Its state and how often it was requeued."""
 
     def ended():
         if (state := fact(job, "JobState")) == "PENDING" and fact(job, "Reason") == "BeginTime":
-            slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+            release(job)
         return state not in ("PENDING", "RUNNING", "COMPLETING") and state
 
     return wait_for(ended), int(fact(job, "Restarts"))
@@ -141,7 +151,7 @@ def test_a_job_that_overruns_is_requeued_and_one_that_is_cancelled_is_not(monkey
     wait_for(Path("struck-spin-6").exists)
     slurm("scontrol", "update", f"JobId={job}", "EndTime=now+1")
     wait_for(lambda: fact(job, "JobState") == "PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=5")
+    release(job, "TimeLimit=5")
     wait_for(Path("struck-sleep-10").exists)
     slurm("scancel", job)
     assert ending_of(job) == ("CANCELLED", 1)
