@@ -39,7 +39,7 @@ class Records(Callback):
     [
         ({"beta": 0.8}, lambda t: 0.8, torch.float32),
         ({"s": 0.1}, lambda t: (1 - 1 / t) ** (GAMMA + 1), torch.float32),
-        (True, lambda t: 0.9999, torch.bfloat16),
+        (True, lambda t: (1 + t) / (10 + t), torch.bfloat16),
     ],
 )
 def test_by_hand_across_a_resume(ema, beta, dtype):

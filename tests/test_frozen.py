@@ -103,14 +103,9 @@ def test_a_second_stage_finds_the_first_ones_base_and_the_ema_leaves_it_out_too(
     assert set(state_of("job")["ema"]["weights"]) == {"3.weight", "3.bias"}
 
 
-def test_a_frozen_model_that_has_changed_and_a_layer_unfrozen_in_vain_get_warnings(capsys):
-    class Thaw(Callback):
-        def on_after_update(self, ctx):
-            ctx.model[0].requires_grad_(ctx.iteration > 6)
-
+def test_a_frozen_model_that_has_changed_gets_a_warning(capsys):
     for shift in (0, 1):
-        config = tuning("job", 5, callbacks={"thaw": Thaw()})
+        config = tuning("job", 5)
         config.frozen_models = {"judge": L(half_frozen)(shift=shift)}
         train(config)
-    printed = capsys.readouterr().err
-    assert [printed.count(each) for each in ("judge has other weights", "no optimizer trains 0.weight")] == [1, 1]
+    assert capsys.readouterr().err.count("judge has other weights") == 1

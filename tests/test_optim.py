@@ -84,7 +84,7 @@ def test_a_bad_schedule_is_refused(override, words):
     assert_refused(command("run", file, f"scheduler.{override}"), words)
 
 
-def test_groups_take_each_trainable_parameter_once_by_precedence():
+def test_groups_take_each_parameter_once_by_precedence():
     class LlamaRMSNorm(nn.Linear):
         pass
 
@@ -97,10 +97,10 @@ def test_groups_take_each_trainable_parameter_once_by_precedence():
         found = get_default_optimizer_params(model, **arguments)
         return {" ".join(names[each] for each in group.pop("params")): group for group in found}
 
-    assert groups() == {"0.weight 0.bias 1.weight 1.bias 2.bias 3.weight": {}}
+    assert groups() == {"0.weight 0.bias 1.weight 1.bias 2.bias 3.weight 4.weight 4.bias": {}}
     assert groups(weight_decay=0.3, weight_decay_norm=0.2, weight_decay_bias=0.1, overrides={"bias": {"lr": 9}}) == {
-        "0.weight": {"weight_decay": 0.3},
-        "0.bias 1.bias 2.bias": {"weight_decay": 0.1, "lr": 9},
+        "0.weight 4.weight": {"weight_decay": 0.3},
+        "0.bias 1.bias 2.bias 4.bias": {"weight_decay": 0.1, "lr": 9},
         "1.weight 3.weight": {"weight_decay": 0.2},
     }
     with pytest.raises(ConfigError, match="use bias"):

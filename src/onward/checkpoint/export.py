@@ -40,7 +40,7 @@ def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool, trainab
     seen = set()
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and not value.is_sparse:
-            tensors[key] = value.clone() if id(value) in seen else value  # The format cannot tie two keys.
+            tensors[key] = (value.clone() if id(value) in seen else value).contiguous()  # No two keys may be tied.
             seen.add(id(value))
     scratch = destination.with_name(destination.name + ".partial")
     try:

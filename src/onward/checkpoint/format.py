@@ -21,7 +21,9 @@ from onward.runs.files import write_durably
 from onward.shards import is_cut, is_first_copy, local
 
 SHARED = "state.json"
-_LARGE = ("model", "buffers", "ema", "optimizers")  # They are read to the CPU: a GPU has no room for a second set.
+_OWN_OPTIMIZERS = "own_optimizers"  # Those whose state differs by rank. The first rank's are the shared ones.
+# These are read to the CPU: a GPU has no room for a second set.
+_LARGE = ("model", "buffers", "ema", "optimizers")
 _FILES = re.compile(r"state\.json|rank\d+\.json|tensors\.json|tensors-\d+\.bin")
 
 
@@ -43,6 +45,8 @@ class Snapshot:
     def of(cls, shared: dict[str, Any], own: dict[str, Any], rank: int, place: tuple[int, int] = (0, 0)) -> "Snapshot":
         """`place` is the data-parallel and the tensor-parallel rank. Of ranks with equal values, one writes."""
         common, private = Flattener(), Flattener()
+        differing = {name: each for name, each in shared.get("optimizers", {}).items() if each.get("ranks")}
+        own = {**own, _OWN_OPTIMIZERS: differing} if rank and differing else own
         try:
             documents = {
                 SHARED: {part: common.encode(value, part) for part, value in shared.items()},
@@ -53,6 +57,8 @@ class Snapshot:
                 f"cannot save the run's state: {error}; "
                 "let state_dict give only tensors, arrays, numbers, text, and lists and dicts of them"
             ) from None
+        for weights in _weights_in(documents[SHARED] | documents[_own_file(rank)]):
+            _drop_strides(weights)
         if cut := next((key for key, tensor in private.tensors.items() if is_cut(tensor)), None):
             raise UnsavableError(f"cannot save the run's state: {cut} is cut among ranks; give its full_tensor()")
         tensors = {key: tensor for key, tensor in common.tensors.items() if _writes(tensor, *place)}
@@ -87,6 +93,18 @@ class Snapshot:
         return files | {
             name: write_json(folder / name, each) for name, each in ((INDEX, index), (SHARED, self.documents[SHARED]))
         }
+
+
+def _weights_in(parts: dict[str, Any]) -> list[dict[str, Any]]:
+    """The encoded parts that map the model's keys to their values."""
+    return list(filter(None, [parts.get("model"), parts.get("buffers"), (parts.get("ema") or {}).get("weights")]))
+
+
+def _drop_strides(weights: dict[str, Any]) -> None:
+    """Weights are copied into place when they are loaded, so they may be read in the quickest layout."""
+    for key, node in weights.items():
+        if isinstance(node, dict) and "$" in node and not key.endswith("_extra_state"):
+            node.pop("strides", None)
 
 
 def _writes(tensor: Any, data_rank: int, tensor_rank: int) -> bool:
@@ -144,6 +162,8 @@ def read_folder(
     try:
         rank = reader.rank % max(1, sum(bool(re.fullmatch(r"rank\d+\.json", each.name)) for each in folder.iterdir()))
         parts = json.loads((folder / SHARED).read_bytes()) | json.loads((folder / _own_file(rank)).read_bytes())
+        if _OWN_OPTIMIZERS in parts:
+            parts["optimizers"] |= parts.pop(_OWN_OPTIMIZERS)
         parts = {part: parts[part] for part in only} or parts
         index = read_index(folder)
         tensors = _allocate(parts, index, reader)
@@ -158,10 +178,9 @@ def read_folder(
 
 def _allocate(parts: dict[str, Any], index: dict[str, Any], reader: Reader) -> dict[str, torch.Tensor]:
     """It also takes out of `parts` what belongs to other stages."""
-    by_weight = [parts.get("model"), (parts.get("ema") or {}).get("weights")]
-    by_weight += [each["state"] for each in parts.get("optimizers", {}).values()]
+    by_weight = [*_weights_in(parts), *(each["state"] for each in parts.get("optimizers", {}).values())]
     models = {}
-    for holder in filter(None, by_weight):
+    for holder in by_weight:
         for name in list(holder):
             if name in reader.elsewhere:
                 del holder[name]

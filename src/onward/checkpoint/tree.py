@@ -1,11 +1,13 @@
 """State as JSON plus named tensors, so that a checkpoint needs no pickle.
 
-What JSON lacks is written as `{"$": kind, "value": ...}`.
+What JSON lacks is written as `{"$": kind, "value": ...}`. A tensor that is not contiguous also has `"strides"`.
 """
 
+import enum
 import math
 import random
-from collections import Counter, OrderedDict, deque
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -14,12 +16,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from onward.shards import local
+from onward.device.strides import contiguous_strides, with_strides
+from onward.shards import is_cut, local
 
 FROM_DEVICE = "_onward_from_device"  # Marks a tensor on the CPU that stands for one on a device.
 
-_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_FACTORIES: dict[str, type] = {each.__name__: each for each in (int, float, list, set, dict)}  # Of a defaultdict.
 
 
 class UnsavableError(Exception):
@@ -35,9 +39,9 @@ class Flattener:
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUSMm":
-            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-            kind = "array" if isinstance(value, np.ndarray) else "scalar"
-            return _tagged(kind, [value.dtype.str, list(value.shape), self._key(data, path)])
+            return self._array(value, path)
+        if isinstance(value, enum.Enum):
+            return _tagged("enum", [*_class_name(value), self.encode(value.value, path)])
         if isinstance(value, float) and not math.isfinite(value):
             return _tagged("float", str(value))
         if value is None or isinstance(value, bool | int | float | str):
@@ -50,14 +54,24 @@ class Flattener:
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return _tagged("deque", [items, value.maxlen])
+            if isinstance(value, tuple) and hasattr(value, "_fields"):
+                return _tagged("namedtuple", [*_class_name(value), list(value._fields), items])
             kind = next((name for name, cls in _COLLECTIONS.items() if isinstance(value, cls)), "")
             return _tagged(kind, items) if kind else items
         return self._rarity(value, path)
 
+    def _array(self, value: Any, path: str) -> Any:
+        data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        order = ["F"] if value.flags.fnc else []
+        return _tagged(kind, [value.dtype.str, list(value.shape), self._key(data, path), *order])
+
     def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         kind = next((name for name, cls in _MAPPINGS.items() if isinstance(value, cls)), "dict")
         pairs = [[self.encode(key, path), self.encode(each, f"{path}/{key}")] for key, each in value.items()]
-        if kind == "dict" and all(isinstance(key, str) and key != "$" for key in value):
+        if (factory := getattr(value, "default_factory", object)) in _FACTORIES.values():
+            return _tagged("defaultdict", [factory.__name__, pairs])
+        if kind == "dict" and all(isinstance(key, str) and key != "$" for key, _ in pairs):
             return dict(pairs)
         return _tagged(kind, pairs)
 
@@ -69,10 +83,11 @@ class Flattener:
             return _tagged("sparse", self.encode(parts, path))
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UnsavableError(f"{path} is a quantized, nested or compressed tensor")
-        return _tagged(
-            "device tensor" if getattr(tensor, FROM_DEVICE, not tensor.is_cpu) else "tensor",
-            self._key(tensor.detach(), path),
-        )
+        kind = "device tensor" if getattr(tensor, FROM_DEVICE, not tensor.is_cpu) else "tensor"
+        node = _tagged(kind, self._key(tensor.detach(), path))
+        if not is_cut(tensor) and tensor.stride() != contiguous_strides(tensor.shape):
+            node["strides"] = list(tensor.stride())  # Kernels round by the layout.
+        return node
 
     def _key(self, tensor: torch.Tensor, path: str) -> str:
         address = local(tensor).data_ptr()
@@ -85,7 +100,7 @@ class Flattener:
 
     def _rarity(self, value: Any, path: str) -> Any:
         if isinstance(value, bytes | bytearray):
-            return _tagged("bytes", value.hex())
+            return _tagged("bytes" if isinstance(value, bytes) else "bytearray", value.hex())
         if isinstance(value, complex):
             return _tagged("complex", repr(value))
         if isinstance(value, PurePath):
@@ -105,30 +120,43 @@ def decode(node: Any, tensor: Callable[[str], torch.Tensor], device: torch.devic
 
     Without one they stay on the CPU, and `on_device` can move them later.
     """
+    return _Decoder(tensor, device).decode(node)
 
-    def inner(child: Any) -> Any:
-        return decode(child, tensor, device)
 
-    if isinstance(node, list):
-        return [inner(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$" not in node:
-        return {key: inner(child) for key, child in node.items()}
-    kind, value = node["$"], inner(node["value"])
-    if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind](value)
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind](dict(value))
-    if kind == "tensor":
-        return tensor(value)
-    if kind == "device tensor":
-        setattr(tensor(value), FROM_DEVICE, True)
-        return tensor(value) if device is None else _moved(tensor(value), device)
-    if kind in ("array", "scalar"):
-        array = np.frombuffer(tensor(value[2]).numpy().tobytes(), np.dtype(value[0])).reshape(value[1]).copy()
-        return array if kind == "array" else array[()]
-    return _READERS[kind](value)
+class _Decoder:
+    def __init__(self, stored: Callable[[str], torch.Tensor], device: torch.device | None) -> None:
+        self._stored, self._device = stored, device
+        self._tensors: dict[str, torch.Tensor] = {}  # So that tied ones stay tied.
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$" not in node:
+            return {key: self.decode(child) for key, child in node.items()}
+        kind, value = node["$"], self.decode(node["value"])
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](value)
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind](dict(value))
+        if kind in ("tensor", "device tensor"):
+            if value not in self._tensors:
+                self._tensors[value] = self._tensor(node)
+            return self._tensors[value]
+        if kind in ("array", "scalar"):
+            dtype, shape, key, *order = value
+            array = np.frombuffer(self._stored(key).numpy().tobytes(), np.dtype(dtype)).reshape(shape).copy(*order)
+            return array if kind == "array" else array[()]
+        return _READERS[kind](value)
+
+    def _tensor(self, node: dict[str, Any]) -> torch.Tensor:
+        tensor = self._stored(node["value"])
+        if "strides" in node:
+            tensor = with_strides(tensor, node["strides"])
+        if node["$"] == "device tensor":
+            setattr(tensor, FROM_DEVICE, True)
+        return tensor if self._device is None else _moved(tensor, self._device)
 
 
 def on_device(state: Any, device: torch.device) -> Any:
@@ -137,7 +165,31 @@ def on_device(state: Any, device: torch.device) -> Any:
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.detach().to(device) if getattr(tensor, FROM_DEVICE, False) else tensor
+    return with_strides(tensor.detach(), tensor.stride(), device) if getattr(tensor, FROM_DEVICE, False) else tensor
+
+
+def _class_name(value: object) -> list[str]:
+    return [type(value).__module__, type(value).__qualname__]
+
+
+def _loaded_class(module: str, name: str, base: type) -> Any:
+    """None unless the program has loaded it: a checkpoint must not make it import anything."""
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) and issubclass(found, base) else None
+
+
+def _member(module: str, name: str, value: Any) -> Any:
+    cls = _loaded_class(module, name, enum.Enum)
+    return value if cls is None else cls(value)
+
+
+def _named_tuple(module: str, name: str, fields: list[str], items: list[Any]) -> Any:
+    cls = _loaded_class(module, name, tuple)
+    if getattr(cls, "_fields", None) == tuple(fields):
+        return tuple.__new__(cls, items)
+    return namedtuple(name.rpartition(".")[2], fields, rename=True)(*items)
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -148,12 +200,16 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
+    "bytearray": bytearray.fromhex,
     "bytes": bytes.fromhex,
     "complex": complex,
+    "defaultdict": lambda value: defaultdict(_FACTORIES[value[0]], value[1]),
     "deque": lambda value: deque(*value),
     "device": torch.device,
     "dtype": dtype_named,
+    "enum": lambda value: _member(*value),
     "float": float,
+    "namedtuple": lambda value: _named_tuple(*value),
     "path": Path,
     "sparse": lambda value: torch.sparse_coo_tensor(*value[:3], is_coalesced=value[3], check_invariants=True),
 }

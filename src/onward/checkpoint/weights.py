@@ -1,7 +1,8 @@
 """A model's weights under its own key names, whatever wraps it."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from onward.checkpoint.tree import on_device
-from onward.shards import cut_like
+from onward.device.strides import with_strides
+from onward.shards import cut_like, is_cut
+
+# A form is a tensor's shape, dtype and strides, or None for a buffer that is not there. This has the form as built
+# and the form now, of each weight that the run has given another, by key.
+Reformed = Mapping[str, list[Any]]
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def own_name(key: str) -> str:
     """Without the part that `torch.compile` or a `checkpoint_wrapper` adds."""
-    return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -35,6 +43,7 @@ class Fit:
     unexpected: list[str]
     misshapen: dict[str, str]  # With what is wrong.
     unwanted: list[str] = field(default_factory=list)
+    forms: dict[str, Any] = field(default_factory=dict)  # That the run had given weights which are built as then.
 
     @property
     def left_out(self) -> set[str]:
@@ -53,41 +62,114 @@ class Fit:
         return bool(keys) or known
 
 
-def fit_weights(model: nn.Module, saved: dict[str, Any]) -> Fit:
+def fit_weights(model: nn.Module, saved: dict[str, Any], reformed: Reformed | None = None) -> Fit:
+    """A weight of another shape fits if the run gave it that shape, or if its module loads any."""
     current = {own_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     if not saved.keys() & current.keys() and all(key.startswith("module.") for key in saved):  # Saved through DDP.
         saved = {key.removeprefix("module."): value for key, value in saved.items()}
     tied = {id(value): saved[key] for key, value in current.items() if key in saved and isinstance(value, Tensor)}
-    unfilled = _unfilled_buffers(model)
-    fit = Fit({key: saved[key] for key in unfilled if key in saved}, [], [], {})
-    fit.unexpected = [key for key in saved if key not in current and key not in unfilled]
+    fit, built = Fit({}, [], [], {}), _forms_of(model)
+    for key, (then, now) in (reformed or {}).items():
+        if _holder(model, key) is not None and _built_alike(built.get(key), then):
+            fit.forms[key] = now
+    for key in [key for key in saved if key not in current]:
+        if key in fit.forms or (key in built and built[key] is None):  # The forward pass makes this buffer.
+            fit.loadable[key] = saved[key]
+        else:
+            fit.unexpected.append(key)
     for key, value in current.items():
         found = saved.get(key, tied.get(id(value)))  # safetensors holds tied weights under one name only.
-        if key not in saved and found is None:
+        shape = getattr(found, "shape", ())
+        if key not in saved and found is None and fit.forms.get(key, True) is not None:
             fit.missing.append(key)
-        elif isinstance(value, Tensor) and value.shape != (shape := getattr(found, "shape", ())):
+        elif _has_other_shape(key, value, shape) and key not in fit.forms and not _resizes_itself(model, key, found):
             fit.misshapen[key] = f"{key} has shape {list(value.shape)}, and had {list(shape)}"
         else:
             fit.loadable[key] = found
     return fit
 
 
-def _unfilled_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Those that the first forward pass fills."""
-    return {
-        own_name(f"{prefix}.{name}".lstrip(".")): (module, name)
-        for prefix, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is None
-    }
+def _has_other_shape(key: str, value: Any, shape: Any) -> bool:
+    """What extra state is depends on its module alone."""
+    return isinstance(value, Tensor) and not key.endswith("_extra_state") and value.shape != shape
 
 
-def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
-    """The others stay as they are."""
+def _resizes_itself(model: nn.Module, key: str, saved: Any) -> bool:
+    """Whether the module takes a buffer of another shape, as torch's observers for quantization do. A copy is asked."""
+    module, name = _holder(model, key), key.rpartition(".")[2]
+    if module is None or name not in module._buffers or not isinstance(saved, Tensor):
+        return False
+    try:
+        twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+        twin.load_state_dict({name: saved}, strict=False)
+    except Exception:
+        return False
+    return bool(getattr(twin, name).shape == saved.shape)
+
+
+def _holder(model: nn.Module, key: str) -> nn.Module | None:
+    """The module that has this key's weight, or would have."""
+    for part in key.split(".")[:-1]:
+        if (child := _unwrapped(model)._modules.get(part)) is None:
+            return None
+        model = child
+    return _unwrapped(model)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((each for name, each in module.named_children() if name in _WRAPPERS), None)
+    return module if inner is None else _unwrapped(inner)
+
+
+def _forms_of(model: nn.Module) -> dict[str, Any]:
+    forms: dict[str, Any] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, each in (*module._parameters.items(), *module._buffers.items()):
+            key = own_name(f"{prefix}.{name}".lstrip("."))
+            if each is None and name in module._buffers:
+                forms[key] = None
+            elif each is not None and _has_form(each) and name not in module._non_persistent_buffers_set:
+                forms[key] = [list(each.shape), each.dtype, list(each.stride())]
+    return forms
+
+
+def _has_form(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+
+
+def _built_alike(one: Any, other: Any) -> bool:
+    """Strides do not count: `trainer.memory_format` may have changed."""
+    return bool((one and one[:2]) == (other and other[:2]))
+
+
+def _make_room(model: nn.Module, key: str, saved: Any, forms: Mapping[str, Any], device: torch.device | None) -> None:
+    """Give the model's tensor the saved one's shape, and the dtype and strides that the run had given it."""
+    module, name = _holder(model, key), key.rpartition(".")[2]
+    if module is None:
+        return
+    own: Any = module._parameters.get(name, module._buffers.get(name))
+    if saved is None and key in forms:
+        module._buffers[name] = None
+    if not isinstance(saved, Tensor) or is_cut(own) or nn.parameter.is_lazy(own):
+        return
+    if key not in forms and (name not in module._buffers or (own is not None and own.shape == saved.shape)):
+        return
+    dtype = saved.dtype if own is None or key in forms else own.dtype
+    fresh = torch.empty_like(saved, dtype=dtype, device=device if own is None else own.device)
+    if key in forms and forms[key][0] == list(saved.shape) and 0 not in forms[key][2]:
+        fresh = with_strides(fresh, forms[key][2])
+    if isinstance(own, nn.Parameter):
+        own.data = fresh  # Optimizers keep hold of it.
+    else:
+        vars(module).pop(name, None)
+        module.register_buffer(name, fresh)
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any], forms: Mapping[str, Any] | None = None) -> None:
+    """The others stay as they are. `forms` are a `Fit`'s."""
     device = next((each.device for each in model.parameters()), None)
-    for key, (module, name) in _unfilled_buffers(model).items():
-        if key in weights:
-            module._buffers[name] = torch.empty_like(weights[key], device=device)
+    for key, saved in weights.items():
+        _make_room(model, key, saved, forms or {}, device)
     current = model.state_dict()
     state: Any = OrderedDict(
         (key, cut_like(weights[own_name(key)], value)) for key, value in current.items() if own_name(key) in weights
@@ -100,11 +182,11 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
 
 
 class Switches:
-    """Which parameters are frozen and which modules are in eval mode, where the run has changed that."""
+    """Where the run has changed it: which parameters are frozen, which modules are in eval mode, and weights' forms."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._as_built = self._read()
+        self._as_built, self._built_forms = self._read(), _forms_of(model)
 
     def _holders(self) -> dict[str, dict[str, Any]]:
         return {
@@ -118,14 +200,23 @@ class Switches:
             for switch, holders in self._holders().items()
         }
 
-    def state_dict(self) -> dict[str, dict[str, bool]]:
-        return {
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        new_parameters = parameters_of(self._model).keys() - self._built_forms.keys()  # These make it another model.
+        reformed = {
+            key: [self._built_forms.get(key), now]
+            for key, now in _forms_of(self._model).items()
+            if now != self._built_forms.get(key) and key not in new_parameters
+        }
+        return {"reformed": reformed} | {
             switch: {name: on for name, on in values.items() if on != self._as_built[switch].get(name)}
             for switch, values in self._read().items()
         }
 
-    def load_state_dict(self, state: dict[str, dict[str, bool]]) -> None:
+    def load_state_dict(self, state: dict[str, dict[str, Any]]) -> None:
+        for key, (then, now) in state.get("reformed", {}).items():
+            if _built_alike(self._built_forms.get(key), now):  # A ready-made model comes changed.
+                self._built_forms[key] = then
         for switch, holders in self._holders().items():
             for name in state[switch].keys() & holders.keys():
                 setattr(holders[name], switch, state[switch][name])
-                self._as_built[switch][name] = not state[switch][name]  # A ready-made model comes changed.
+                self._as_built[switch][name] = not state[switch][name]

@@ -21,7 +21,7 @@ class EmaConfig(Section):
     enabled: bool | None = setting(None)
     """Whether to keep the average. Unset, it is kept if any other field here is set."""
     beta: float | None = setting(None, checks.below(1))
-    """A constant decay. With neither this nor `s`, it is 0.9999."""
+    """A constant decay. With neither this nor `s`, the decay warms up to 0.9999."""
     s: float | None = setting(None, checks.below(0.2886, least=0.0001))  # A flat average is 1 / sqrt(12) wide.
     """The relative width of a power-function average, such as 0.1, in place of `beta`."""
     every: int = setting(1, at_least(1))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from onward.config.sections import EmaConfig
 from onward.shards import local
 
+_LARGEST_BETA = 0.9999  # Of an average that warms up.
+
 
 def power_exponent(width: float) -> float:
     """The γ of Karras et al.'s power-function average whose relative standard deviation is `width`."""  # noqa: RUF002
@@ -24,25 +26,29 @@ class Ema:
         """`parameters` has a tied one under each of its names."""
         self.updates = 0
         self._exponent = None if config.s is None else power_exponent(config.s)
-        self._beta = 0.9999 if config.beta is None else config.beta
+        self._beta = config.beta
+        self._warms_up = True  # Where the config has neither.
         self._parameters, self._optimizers = parameters, optimizers
-        self._averages: dict[nn.Parameter, Tensor] = {}
+        self._averages = {each: _widened(each) for each in dict.fromkeys(parameters.values()) if each.requires_grad}
+        self._count = len(set(parameters.values()))
         self._own: dict[nn.Parameter, Tensor] | None = None  # The weights, while the model has the averages.
-        self._optimized, self._every = -1, config.every
-        self.follow()
+        self._every = config.every
 
     def beta(self, update: int) -> float:
         """Updates count from 1."""
-        return self._beta if self._exponent is None else float((1 - 1 / update) ** (self._exponent + 1))
+        if self._exponent is not None:
+            return float((1 - 1 / update) ** (self._exponent + 1))
+        if self._beta is not None:
+            return self._beta
+        return min((1 + update) / (10 + update), _LARGEST_BETA) if self._warms_up else _LARGEST_BETA
 
     def follow(self) -> None:
-        """Take in what an optimizer has been given since. Call it before the weights change."""
-        groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
-        if (count := sum(map(len, groups))) != self._optimized:
-            self._optimized, optimized = count, {each for group in groups for each in group}
-            for parameter in self._parameters.values():
-                if parameter not in self._averages and (parameter.requires_grad or parameter in optimized):
-                    self._averages[parameter] = _widened(parameter)
+        """Take in the weights that are trained for the first time. Call it just before the update."""
+        for optimizer in self._optimizers if len(self._averages) < self._count else ():
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None and weight not in self._averages:
+                        self._averages[weight] = _widened(weight)
 
     def restart(self) -> None:
         """From the weights as they are now."""
@@ -82,12 +88,15 @@ class Ema:
 
     def state_dict(self, without: Collection[str] = ()) -> dict[str, Any]:
         named = {name: self._averages[each] for name, each in self._parameters.items() if each in self._averages}
-        return {"weights": {name: each for name, each in named.items() if name not in without}, "updates": self.updates}
+        weights = {name: each for name, each in named.items() if name not in without}
+        return {"weights": weights, "updates": self.updates, "warms_up": self._warms_up}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A weight that the state lacks starts its average anew."""
         self.restart()
         self.updates = state["updates"]
+        # An average that began without a warm-up goes on so, once it is no longer mostly the first weights.
+        self._warms_up = state.get("warms_up", self.updates < 1 / (1 - _LARGEST_BETA))
         for name, saved in state["weights"].items():
             if (weight := self._parameters.get(name)) is not None and weight.shape == saved.shape:
                 if weight not in self._averages:

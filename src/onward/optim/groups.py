@@ -8,6 +8,7 @@ from torch import nn
 
 from onward.config.scalars import nearest
 from onward.errors import ConfigError
+from onward.optim.frozen import can_train
 from onward.shards import is_split
 
 _NORM = re.compile(r"(Batch|Group|Instance|Layer|RMS|LocalResponse)Norm(\dd)?$")
@@ -23,10 +24,12 @@ def get_default_optimizer_params(
     clip_grad_norm_type: float | None = None,
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> list[dict[str, Any]]:
-    """Each trainable parameter once, in groups of equal settings. None leaves a setting to the optimizer.
+    """Each parameter once, in groups of equal settings. None leaves a setting to the optimizer.
 
     A normalization layer's decay wins over `weight_decay`, and `weight_decay_bias` and `overrides`, which go by a
     parameter's name within its own module, win over both. The trainer clips all groups by one norm.
+
+    Frozen parameters are included, in case they are unfrozen. Groups that have only such come last.
     """
     if (clip_grad_max_norm is None) != (clip_grad_norm_type is None):
         raise ConfigError("clip_grad_max_norm and clip_grad_norm_type only work together; give both, or neither")
@@ -45,14 +48,17 @@ def get_default_optimizer_params(
     for module in model.modules():
         base = of_norms if any(_NORM.search(cls.__name__) for cls in type(module).__mro__) else plain
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad and parameter not in seen:
+            if can_train(parameter) and parameter not in seen:
                 seen.add(parameter)
                 members[kinds.index(base | by_name.get(name, {}))].append(parameter)
-    return [
+    groups: list[dict[str, Any]] = [
         {"params": parameters, **kind}
         for index, (kind, parameters) in enumerate(zip(kinds, members, strict=True))
         if parameters or (partial and kinds.index(kind) == index)
     ]
+    return (
+        groups if partial else sorted(groups, key=lambda group: not any(each.requires_grad for each in group["params"]))
+    )
 
 
 def _given(**settings: float | None) -> dict[str, Any]:

@@ -21,14 +21,17 @@ def choose_kernels(optimizer: Any) -> None:
     if type(optimizer) in _FUSABLE and not optimizer.state and not hasattr(optimizer, "_onward_free"):
         groups = enumerate(optimizer.param_groups)
         optimizer._onward_free = [index for index, each in groups if _is_free(each)]
+        optimizer._onward_unfusable = []  # Frozen weights, with their groups.
         for index in optimizer._onward_free:
-            optimizer.param_groups[index]["fused"] = True
+            group = optimizer.param_groups[index]
+            group["fused"] = True
+            optimizer._onward_unfusable += [(each, group) for each in group["params"] if not _is_fusable(local(each))]
 
 
 def keep_kernels(optimizer: Any, saved: list[dict[str, Any]]) -> None:
     """Kernels differ in their last bits, so a run that has done without the fused one goes on without it."""
     if not all(each.get("fused") for each in saved[: len(optimizer.param_groups)]):
-        for index in getattr(optimizer, "_onward_free", ()):
+        for index in vars(optimizer).get("_onward_free", ()):
             optimizer.param_groups[index]["fused"] = saved[index].get("fused") if index < len(saved) else None
 
 
@@ -38,8 +41,13 @@ def ready_for_fusing(optimizer: Optimizer) -> list[torch.Tensor]:
     Any of them may have been replaced since the last update, as by `weight.data = qr(weight).Q`. Returns the weights
     that it will change.
     """
+    if type(optimizer) not in _FUSABLE:
+        return []
+    for weight, group in getattr(optimizer, "_onward_unfusable", ()):
+        if weight.grad is not None:
+            group["fused"] = None
     weights = []
-    for group in optimizer.param_groups if type(optimizer) in _FUSABLE else ():
+    for group in optimizer.param_groups:
         for weight in group["params"] if group["fused"] else ():
             if (gradient := weight.grad) is not None:
                 weights.append(weight)
@@ -75,7 +83,7 @@ def skips_by_itself(optimizer: Optimizer) -> bool:
         return all(group["fused"] for group in optimizer.param_groups)
     if isinstance(optimizer, torch.optim.SGD) and _lacks_momentum(optimizer):
         return False  # Its kernel would leave the new buffer unwritten, and use it in the next update.
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+    return bool(vars(optimizer).get("_step_supports_amp_scaling"))  # A wrapper may pass on its optimizer's.
 
 
 def _lacks_momentum(optimizer: Optimizer) -> bool:
@@ -85,7 +93,7 @@ def _lacks_momentum(optimizer: Optimizer) -> bool:
 
 def _is_free(group: dict[str, Any]) -> bool:
     unchosen = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
-    return unchosen and all(_is_fusable(local(each)) for each in group["params"])
+    return unchosen and all(_is_fusable(local(each)) for each in group["params"] if each.requires_grad)
 
 
 def _is_dense(weight: torch.Tensor) -> bool:

@@ -6,16 +6,20 @@ callbacks did to it. Otherwise the new one applies, and the schedule is replayed
 """
 
 import copy
-import warnings
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import RefusedError
+from onward.optim import optimizer_state, scheduler_state
+from onward.optim.frozen import release
 from onward.optim.kernels import choose_kernels, keep_kernels
-from onward.optim.schedules import WarmupSchedule
+from onward.optim.modes import with_modes
+from onward.optim.optimizer_state import Names
+from onward.optim.scheduling import Schedule
+from onward.optim.wrappers import keeping_aliases, optimizers_in
+from onward.shards import is_cut
 
 _Settings = list[dict[str, Any]]  # Of each parameter group.
 _RATES = ("lr", "initial_lr")
@@ -23,66 +27,79 @@ _SHAPE_STATE = ("amsgrad", "centered")  # Settings that need state of their own.
 _ABSENT = object()
 
 
+class Ranks(NamedTuple):
+    """What an optimizer's state depends on in the layout."""
+
+    replicas: int  # How many ranks have the whole model; 1 if it is split.
+    staged: bool  # Whether it is split into the stages of a pipeline.
+    gather: Callable[[str], list[str]]
+
+
 class Stepper:
     def __init__(
-        self, name: str, optimizer: Optimizer, parameters: dict[str, torch.nn.Parameter], rate_key: str
+        self, name: str, optimizer: Any, parameters: dict[str, torch.nn.Parameter], rate_key: str, ranks: Ranks
     ) -> None:
         self.name, self.optimizer, self.rate_key = name, optimizer, rate_key
-        self.scheduler: Any = None
-        self.interval: str | None = None
-        self._parameters = parameters
+        self.schedule: Schedule | None = None
+        self._parameters, self._ranks = parameters, ranks
+        self._frozen = {name for name, each in parameters.items() if not each.requires_grad}
         self._rewind_optimizer()
         choose_kernels(optimizer)
+        self._enter_train_mode()
         self._built = self._settings()
-        self._built_schedule: Any = None
-        self._steps = 0
-        self._scores: list[float] = []  # What a scheduler that watches a metric has been told.
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # A skipped first update is no misuse.
+        self._scheduled = set(_RATES)  # The settings that belong to the schedule.
+        for each in optimizers_in(optimizer):
+            each._opt_called = True  # A skipped first update is no misuse.
 
-    def attach(self, scheduler: Any, interval: str, description: Any) -> None:
-        """`description` is the scheduler's part of the config, by which a change is seen."""
-        self.scheduler, self.interval = scheduler, interval
-        if (fresh := getattr(self.optimizer, "_onward_schedule", None)) and fresh[0] is scheduler:
-            scheduler.load_state_dict(copy.deepcopy(fresh[1]))
-        state = copy.deepcopy(self._scheduler_state())
-        self.optimizer._onward_schedule = (scheduler, state)  # type: ignore[attr-defined]
-        self._built_schedule = [type(scheduler).__name__, interval, description, state]
+    def _enter_train_mode(self) -> None:
+        for each in with_modes(self.optimizer):
+            each.train()
+
+    def attach(self, scheduler: Any, interval: str, description: Any) -> Schedule:
+        if (fresh := vars(self.optimizer).get("_onward_schedule")) and fresh[0] is scheduler:
+            scheduler_state.load(scheduler, copy.deepcopy(fresh[1]))
+        self.schedule = Schedule(scheduler, interval, description)
+        self.optimizer._onward_schedule = (scheduler, self.schedule.built[3])
+        self._note_scheduled()
+        return self.schedule
+
+    def _note_scheduled(self) -> None:
+        """While only the scheduler has changed the settings."""
+        for built, now in zip(self._built, self._settings(), strict=False):
+            self._scheduled |= {key for key, value in now.items() if not _same(value, built.get(key, _ABSENT))}
+
+    @property
+    def interval(self) -> str | None:
+        return None if self.schedule is None else self.schedule.interval
 
     @property
     def watches_metric(self) -> bool:
-        return isinstance(self.scheduler, ReduceLROnPlateau)
-
-    def advance(self, score: float | None = None) -> None:
-        self._steps += 1
-        if self.watches_metric:
-            assert score is not None
-            self._scores.append(score)
-            self.scheduler.step(score)
-        else:
-            self.scheduler.step()
+        return self.schedule is not None and self.schedule.watches_metric
 
     def _settings(self) -> _Settings:
-        groups = self.optimizer.param_groups
-        return copy.deepcopy(
-            [{key: each[key] for key in each if key not in ("params", "param_names")} for each in groups]
-        )
-
-    def _scheduler_state(self) -> dict[str, Any]:
-        state = self.scheduler.state_dict()
-        return {key: value for key, value in state.items() if not callable(value) and not key.endswith("_ref")}
+        """Without functions, which are as the config builds them."""
+        return [
+            {
+                key: copy.deepcopy(value)
+                for key, value in group.items()
+                if key not in ("params", "param_names") and not callable(value)
+            }
+            for group in self.optimizer.param_groups
+        ]
 
     def close(self) -> None:
         """Note what training did to the settings, in case the optimizer is ready-made and comes again."""
-        self.optimizer._onward_settings = (self._built, self._settings())  # type: ignore[attr-defined]
+        self.optimizer._onward_settings = (self._built, self._settings())
+        vars(self.optimizer).pop("add_param_group", None)
 
     def _rewind_optimizer(self) -> None:
-        built, left = getattr(self.optimizer, "_onward_settings", ([], []))
+        built, left = vars(self.optimizer).get("_onward_settings", ([], []))
         for group, first, last in zip(self.optimizer.param_groups, built, left, strict=False):
             for key in last:
                 if key in group and _same(group[key], last[key]):  # Otherwise the user has set it since.
                     group.update({key: copy.deepcopy(first[key])}) if key in first else group.pop(key)
 
-    def _names(self) -> list[list[str]]:
+    def _names(self) -> Names:
         names = {id(parameter): name for name, parameter in self._parameters.items()}
         try:
             return [[names[id(each)] for each in group["params"]] for group in self.optimizer.param_groups]
@@ -93,107 +110,133 @@ class Stepper:
             ) from None
 
     def state_dict(self) -> dict[str, Any]:
-        groups = self._names()
-        names = dict(enumerate(name for group in groups for name in group))
-        state = self.optimizer.state_dict()
+        """A collective."""
+        names, schedule = self._names(), self.schedule
+        state = optimizer_state.save(self.optimizer, names)
+        if any(self._ranks.staged or is_cut(each) for each in optimizer_state.unnamed_tensors(state)):
+            raise RefusedError(
+                f"{type(self.optimizer).__name__}.state_dict has tensors outside torch's `state`, which Onward cannot "
+                "share out among the parts of a split model; choose another optimizer, or train without splitting it"
+            )
+        if self._ranks.replicas > 1 and optimizer_state.may_differ_by_rank(self.optimizer):
+            fingerprints = self._ranks.gather(optimizer_state.fingerprint(state))
+            state["ranks"] = self._ranks.replicas if len(set(fingerprints)) > 1 else None  # Each saves its own.
         return {
             "type": type(self.optimizer).__name__,
-            "state": {names[key]: value for key, value in state["state"].items() if key in names},
-            "loose": {key: value for key, value in state["state"].items() if key not in names},
-            "other": {key: value for key, value in state.items() if key not in ("state", "param_groups")},
-            "groups": groups,
+            **state,
+            "groups": names,
             "settings": self._settings(),
             "built": self._built,
-            "schedule": None if self.scheduler is None else self._scheduler_state(),
-            "built_schedule": self._built_schedule,
-            "steps": self._steps,
-            "scores": self._scores,
+            "schedule": schedule and schedule.state(),
+            "built_schedule": schedule and schedule.built,
+            "steps": schedule.steps if schedule else 0,
+            "scores": schedule.scores if schedule else [],
         }
 
-    def misfit(self, saved: dict[str, Any]) -> str | None:
-        """Why the saved state would be of no use to this optimizer."""
+    def misfit(self, saved: dict[str, Any], left_out: Collection[str] = ()) -> str | None:
+        """Why the saved state would be of no use to this optimizer. `left_out` are the weights that start anew."""
         if saved["type"] != type(self.optimizer).__name__:
             return f"the optimizer {self.name!r} was {saved['type']} and is now {type(self.optimizer).__name__}"
         for key in _SHAPE_STATE if saved["state"] else ():
             if any(each.get(key) for each in self._built) and not any(each.get(key) for each in saved["built"]):
                 return f"the optimizer {self.name!r} had no {key}, and has now"
+        if saved.get("ranks") not in (None, self._ranks.replicas):
+            return (
+                f"the optimizer {self.name!r} had other state on each of {saved['ranks']} ranks, and they have changed"
+            )
+        if optimizer_state.is_positional(saved):
+            names = [name for group in saved["groups"] for name in group]
+            if self._is_regrouped(saved, list) or any(name in left_out for name in names):
+                return f"the optimizer {self.name!r} keeps its state by position, and its parameters have changed"
         return None
 
     def load_schedule(self, saved: dict[str, Any] | None, steps: int) -> None:
         """Only the place in the schedule, for an optimizer that starts anew."""
-        self._place(saved, steps)
-        if self.scheduler is not None:
-            self._replay()
-
-    def _place(self, saved: dict[str, Any] | None, steps: int) -> None:
-        """`steps` is how often a scheduler that the run did not have until now would have stepped."""
-        self._steps, self._scores = steps, saved["scores"] if saved else []
-        if saved and saved["built_schedule"] is not None and saved["built_schedule"][1] == self.interval:
-            self._steps = saved["steps"]
+        if self.schedule is not None:
+            _place(self.schedule, saved, steps)
+            self.schedule.replay()
 
     def load_state_dict(self, saved: dict[str, Any], steps: int | None) -> None:
         """Without `steps`, the schedule starts anew."""
-        count = len(saved["built"])
-        now, then = (list(map(set, groups[:count])) for groups in (self._names(), saved["groups"]))
-        regrouped = len(self._built) != count or now != then
-        if not regrouped:
-            known = len(self.optimizer.param_groups)
-            for names, settings in zip(saved["groups"][known:], saved["settings"][known:], strict=True):
-                parameters = [self._parameters[name] for name in names if name in self._parameters]
-                self.optimizer.add_param_group({"params": parameters, **settings})
+        regrouped, count = self._is_regrouped(saved), len(saved["built"])
+        if regrouped:
+            sources = self._overlapping_groups(saved["groups"][:count])
+        else:
+            self._add_groups(saved)
+            sources = [*range(count), *[None] * (len(self._built) - count), *range(count, len(saved["groups"]))]
+        if optimizer_state.is_positional(saved):
+            absent = self._frozen.difference(*saved["groups"])
+            release(self.optimizer, {self._parameters[name] for name in absent})
         keep_kernels(self.optimizer, saved["settings"])
-        self._load_tensors(saved)
-        if steps is None:
-            return
-        self._place(saved, steps)
-        rescheduled = regrouped or not _same(self._built_schedule, saved["built_schedule"])
-        rescheduled |= any(
-            not _same(now.get(key), then.get(key))
-            for now, then in zip(self._built, saved["built"], strict=False)
-            for key in _RATES
+        rescheduled = steps is None or regrouped or self._is_rescheduled(saved)
+        if self.schedule is not None and steps is not None:
+            _place(self.schedule, saved, steps)
+            # The saved state may lack a group, or hold a scheduler that this one has yet to make.
+            fits = not rescheduled and len(self._built) == count and self.schedule.can_load(saved["schedule"])
+            self.schedule.load(saved["schedule"]) if fits else self.schedule.replay()
+            self._note_scheduled()
+        self._restore_settings(saved, sources, skip=self._scheduled if rescheduled else ())
+        optimizer_state.load(self.optimizer, self._names(), saved)
+        self._enter_train_mode()  # A callback may have called `eval()` before the save.
+
+    def _is_regrouped(self, saved: dict[str, Any], kind: type = set) -> bool:
+        """Frozen parameters do not count, nor last groups of only those: they may have come, gone or moved."""
+        count = len(saved["built"])
+        now, then = (
+            [kind(name for name in each if name not in self._frozen) for each in groups]
+            for groups in (self._names()[: len(self._built)], saved["groups"][:count])
         )
-        if not regrouped:
-            self._restore_settings(saved, skip=_RATES if rescheduled else ())
-        if self.scheduler is not None:
-            self._replay() if rescheduled else self.scheduler.load_state_dict(saved["schedule"])
+        return now[:count] != then or any(now[count:])
 
-    def _load_tensors(self, saved: dict[str, Any]) -> None:
-        names = [name for group in self._names() for name in group]
-        state = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-        groups = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({**saved["other"], "state": state | saved["loose"], "param_groups": groups})
-        for index, values in state.items():  # torch has cast them to their parameter's dtype.
-            loaded = self.optimizer.state[parameter := self._parameters[names[index]]]
-            for key, value in values.items():
-                if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
-                    loaded[key] = value.to(loaded[key].device)
-                elif isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == parameter.shape:
-                    loaded[key] = torch.empty_like(parameter).copy_(value)  # As an optimizer would have made it.
-                elif isinstance(value, str):  # And has taken text for a list.
-                    loaded[key] = value
+    def _overlapping_groups(self, saved: Names) -> list[int | None]:
+        """For each group, the saved one that had most of its parameters."""
+        shares = [[len(set(now) & set(then)) for then in saved] for now in self._names()[: len(self._built)]]
+        return [each.index(max(each)) if any(each) else None for each in shares]
 
-    def _restore_settings(self, saved: dict[str, Any], skip: tuple[str, ...]) -> None:
-        for index, (group, settings) in enumerate(zip(self.optimizer.param_groups, saved["settings"], strict=False)):
-            if index >= len(self._built):  # Added during the run, so the config says nothing about it.
-                group.update(settings)
+    def _add_groups(self, saved: dict[str, Any]) -> None:
+        """Those that were added during the run."""
+        known = len(saved["built"]) + len(self.optimizer.param_groups) - len(self._built)
+        for names, settings in zip(saved["groups"][known:], saved["settings"][known:], strict=True):
+            parameters = [self._parameters[name] for name in names if name in self._parameters]
+            self.optimizer.add_param_group({"params": parameters, **settings})
+
+    def _is_rescheduled(self, saved: dict[str, Any]) -> bool:
+        rates = zip(self._built, saved["built"], strict=False)
+        if any(not _same(now.get(key), then.get(key)) for now, then in rates for key in _RATES):
+            return True
+        if self.schedule is None or saved["built_schedule"] is None:
+            return (self.schedule is None) != (saved["built_schedule"] is None)
+        (*now, state), (*then, saved_state) = self.schedule.built, saved["built_schedule"]
+        return not _same(now, then) or not _same(_as_far_as(saved_state, state), saved_state)
+
+    def _restore_settings(self, saved: dict[str, Any], sources: list[int | None], skip: Collection[str]) -> None:
+        """`sources` has the index of each group's saved one."""
+        for index, (group, source) in enumerate(zip(self.optimizer.param_groups, sources, strict=False)):
+            if source is None:
                 continue
-            now, then = self._built[index], saved["built"][index]
-            for key, value in settings.items():
+            if index >= len(self._built):  # Added during the run, so the config says nothing about it.
+                group.update({key: value for key, value in saved["settings"][source].items() if key not in skip})
+                continue
+            now, then = self._built[index], saved["built"][source]
+            for key, value in saved["settings"][source].items():
                 if key not in skip and _same(now.get(key, _ABSENT), then.get(key, _ABSENT)):
                     group[key] = value
 
-    def _replay(self) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of|Seems like")
-            if isinstance(self.scheduler, WarmupSchedule):
-                self.scheduler.last_epoch = self._steps - 1
-                self.scheduler.step()
-            elif self.watches_metric:
-                for score in self._scores:
-                    self.scheduler.step(score)
-            else:
-                for _ in range(self._steps):
-                    self.scheduler.step()
+
+def _place(schedule: Schedule, saved: dict[str, Any] | None, steps: int) -> None:
+    """`steps` is how often a scheduler that the run did not have until now would have stepped."""
+    schedule.steps, schedule.scores = steps, saved["scores"] if saved else []
+    if saved and saved["built_schedule"] is not None and saved["built_schedule"][1] == schedule.interval:
+        schedule.steps = saved["steps"]
+
+
+def _as_far_as(saved: Any, state: Any) -> Any:
+    """A scheduler's state without the keys, and the groups at the end of its lists, that the saved one lacks."""
+    if type(saved) is dict and type(state) is dict:
+        return {key: _as_far_as(saved[key], each) for key, each in state.items() if key in saved}
+    if type(saved) is list and type(state) is list:
+        return list(map(_as_far_as, saved, state))
+    return state
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -201,28 +244,31 @@ def _same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(_same, one, other))
-    if hasattr(one, "tolist") and hasattr(other, "tolist"):
-        return _same(one.tolist(), other.tolist())
+    if hasattr(one, "tolist") or hasattr(other, "tolist"):
+        return _same(*(each.tolist() if hasattr(each, "tolist") else each for each in (one, other)))
     return bool(one == other or (one != one and other != other))
 
 
-def rebind(optimizer: Optimizer, before: dict[str, torch.nn.Parameter], now: dict[str, torch.nn.Parameter]) -> None:
+def rebind(optimizer: Any, before: dict[str, torch.nn.Parameter], now: dict[str, torch.nn.Parameter]) -> None:
     """Point a ready-made optimizer at the parameters that have replaced its own, by name."""
     names = {parameter: name for name, parameter in before.items()}
+    has_state = any(getattr(each, "state", None) for each in optimizers_in(optimizer))
     for group in optimizer.param_groups:
         current = [now.get(names[each]) if each in names else each for each in group["params"]]
-        if optimizer.state and any(new is not old for new, old in zip(current, group["params"], strict=True)):
+        if has_state and any(new is not old for new, old in zip(current, group["params"], strict=True)):
             raise RefusedError("the ready-made optimizer has state for parameters that are now cut up; give a LazyCall")
         group["params"] = [each for each in current if each is not None]
         group.pop("param_names", None)
-    _follow_parameters(optimizer)
+    if any(map(_has_state_elsewhere, optimizers_in(optimizer))):
+        with keeping_aliases(optimizer):
+            optimizer.load_state_dict(optimizer.state_dict())  # This moves it.
 
 
-def _follow_parameters(optimizer: Optimizer) -> None:
-    """It may have state from before the model moved to its device. Loading it moves it too."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-            moments = (each for each in state.values() if isinstance(each, torch.Tensor) and each.ndim)
-            if any(each.device != parameter.device for each in moments):
-                optimizer.load_state_dict(optimizer.state_dict())
-                return
+def _has_state_elsewhere(optimizer: Any) -> bool:
+    """It may have state from before the model moved to its device."""
+    return any(
+        isinstance(each, torch.Tensor) and each.ndim and each.device != parameter.device
+        for parameter, state in getattr(optimizer, "state", {}).items()
+        if isinstance(parameter, torch.Tensor) and isinstance(state, dict)
+        for each in state.values()
+    )

@@ -1,7 +1,8 @@
 """From gradients to new weights: unscale, clip, and update unless the guard objects."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,9 @@ from onward.optim import kernels
 from onward.optim.buffers import BufferBackup
 from onward.optim.groups import clipping_of
 from onward.optim.guard import Guard
+from onward.optim.modes import in_eval_mode, with_modes
 from onward.optim.stepper import Stepper
+from onward.optim.wrappers import closure_refusal, missed_closure, optimizers_in
 from onward.shards import local
 
 logger = logging.getLogger(__name__)
@@ -28,11 +31,14 @@ class Updater:
         self, config: TrainerConfig, steppers: list[Stepper], model: nn.Module, device: torch.device, norm_of: NormOf
     ) -> None:
         self.steppers, self._norm_of = steppers, norm_of
-        self._scheduled = [stepper for stepper in steppers if stepper.scheduler is not None]
+        self._scheduled = [stepper.schedule for stepper in steppers if stepper.schedule is not None]
         groups = [group for stepper in steppers for group in stepper.optimizer.param_groups]
         self._max_norm, self._norm_type = clipping_of(groups, (config.clip_grad_norm, config.clip_grad_norm_type))
         self._parameters = list(model.parameters())
-        self._unremarked = {each: name for name, each in model.named_parameters()}
+        owned = self._owned()
+        idle = {name: each for name, each in model.named_parameters() if each not in owned}
+        self._unremarked = {name: each for name, each in idle.items() if each.requires_grad}
+        self._frozen_outside = {name: each for name, each in idle.items() if not each.requires_grad}
         self.guard, self.buffers = Guard(config.skip_grad_spikes), BufferBackup(model)
         self._is_mixed = len(_by_mesh(self._parameters)) > 1
         # The scaler learns of an overflow through this, whose gradient is the whole model's norm.
@@ -45,6 +51,26 @@ class Updater:
             raise ConfigError(f"trainer.grad_scaler_args: {error}; see torch.amp.GradScaler") from None
         self._scales = self.scaler.is_enabled()
         self._has_weight: Tensor | None = None  # Only a GPU's, which cannot be asked without waiting for it.
+        self._with_modes = [each for stepper in steppers for each in with_modes(stepper.optimizer)]
+        self._evaluating = False
+
+    @property
+    def swaps_weights(self) -> bool:
+        """Whether an optimizer has `train()` and `eval()`, so that `evaluating` may change the weights."""
+        return bool(self._with_modes)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Meanwhile the model has the weights that its optimizers give in eval mode. Blocks may be nested."""
+        if self._evaluating or not self._with_modes:
+            yield
+            return
+        self._evaluating = True
+        try:
+            with in_eval_mode(self._with_modes):
+                yield
+        finally:
+            self._evaluating = False
 
     def _with_gradients(self) -> list[nn.Parameter]:
         """Each once, though a tied one may be in its group twice."""
@@ -56,18 +82,29 @@ class Updater:
                         found[id(parameter)] = parameter
         return list(found.values())
 
+    def _owned(self) -> set[nn.Parameter]:
+        groups = (group for stepper in self.steppers for group in stepper.optimizer.param_groups)
+        return {each for group in groups for each in group["params"]}
+
     def warn_of_idle_parameters(self) -> None:
-        """Once of each that is trainable and in no optimizer."""
-        owned = {
-            each for stepper in self.steppers for group in stepper.optimizer.param_groups for each in group["params"]
-        }
-        if idle := [
-            self._unremarked.pop(each) for each in list(self._unremarked) if each.requires_grad and each not in owned
-        ]:
+        """Once, of those that the config's `params` leave out. They stay as they are, as in a plain loop."""
+        unremarked, self._unremarked = self._unremarked, {}
+        owned = self._owned() if unremarked else set()
+        if idle := [name for name, each in unremarked.items() if each.requires_grad and each not in owned]:
             logger.warning(
-                "no optimizer trains %s; give one those parameters (later with add_param_group), or freeze them",
+                "no optimizer trains %s; add them to its params, or freeze them to save their gradients' cost",
                 some_of(idle, 4),
             )
+
+    def _check_unfrozen(self) -> None:
+        """Whoever unfreezes a parameter means it to be trained."""
+        if unfrozen := [name for name, each in self._frozen_outside.items() if each.grad is not None]:
+            owned = self._owned()
+            if idle := [name for name in unfrozen if self._frozen_outside.pop(name) not in owned]:
+                raise ConfigError(
+                    f"{some_of(idle, 4)} got unfrozen, and no optimizer has them; let the optimizer's params include "
+                    "frozen parameters, or call its add_param_group when you unfreeze them"
+                )
 
     def unscale(self, factor: float | Tensor, has_weight: bool | Tensor) -> None:
         """Make the gradients those of the weighted mean loss."""
@@ -80,6 +117,7 @@ class Updater:
 
     def update(self) -> dict[str, float | Tensor]:
         """Returns what to log: the rates that it used, and the gradient's norm before clipping."""
+        self._check_unfrozen()
         parameters, values = self._with_gradients(), self._rates()
         norm = self._norm_of(parameters, self._norm_type, self._max_norm is not None)
         if norm is None:
@@ -118,16 +156,12 @@ class Updater:
         return rates
 
     def _step(self, optimizer: Any) -> None:
-        """An optimizer's kernels take many tensors at once, but only ones that are cut among the same ranks."""
-        groups = optimizer.param_groups
-        if self._is_mixed:
-            optimizer.param_groups = [
-                {**group, "params": part} for group in groups for part in _by_mesh(group["params"])
-            ]
         try:
-            kernels.step(optimizer)
-        finally:
-            optimizer.param_groups = groups
+            _step_by_mesh(optimizer) if self._is_mixed else kernels.step(optimizer)
+        except Exception as error:
+            if missed_closure(optimizer, error):
+                raise closure_refusal(optimizer) from error
+            raise
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -135,9 +169,26 @@ class Updater:
 
     def advance_schedules(self, *, score: float | None = None, **passed: int) -> None:
         """`passed` says how many of each interval have passed."""
-        for stepper in self._scheduled:
-            for _ in range(passed.get(stepper.interval or "", 0)):
-                stepper.advance(score)
+        for schedule in self._scheduled:
+            for _ in range(passed.get(schedule.interval, 0)):
+                schedule.advance(score)
+
+
+def _step_by_mesh(optimizer: Any) -> None:
+    """An optimizer's kernels take many tensors at once, but only ones that are cut among the same ranks."""
+    groups, holders = optimizer.param_groups, optimizers_in(optimizer)
+    holders = [each for each in holders if vars(each).get("param_groups") is groups]
+    parts = [[{**group, "params": part} for part in _by_mesh(group["params"]) or [[]]] for group in groups]
+    split = [each for of_group in parts for each in of_group]
+    for holder in holders:
+        holder.param_groups = split
+    try:
+        kernels.step(optimizer)
+    finally:
+        for holder in holders:
+            holder.param_groups = groups
+    for group, (first, *_) in zip(groups, parts, strict=True) if holders else ():
+        group.update(first, params=group["params"])  # Many optimizers count their steps in the group.
 
 
 def _by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:

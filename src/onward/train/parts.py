@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onward.config.lazy import Call, build, check_calls
-from onward.config.nodes import is_lazy, is_mapping
+from onward.config.nodes import children, is_lazy, is_mapping
 from onward.config.sections import Config
 from onward.data.loaders import empty
 from onward.data.seeds import Purpose, plant
@@ -17,6 +17,7 @@ from onward.errors import ConfigError, OnwardError, one_line
 
 SINGLE = "default"  # The name of an optimizer or a loader that the config gives none.
 
+_SUPPLIED = ("model", "params", "optimizer", "max_iter")  # To optimizers and schedulers.
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _EXAMPLES = {
     "model": "LazyCall(Net)(...)",
@@ -50,10 +51,16 @@ def check_part(config: Config, field: str) -> None:
         injected: dict[str, Any] = {}
         if several and is_lazy(node):
             first = Call(node, path).positional[:1]
-            injected = {path: ["model", "params", "optimizer", "max_iter", *first], f"{path}.params": ["model"]}
-            for index in range(len(node.get("schedulers", ()))):
-                injected[f"{path}.schedulers.{index}"] = ["optimizer", "max_iter"]
+            injected = {path: [*_SUPPLIED, *first], f"{path}.params": ["model"]}
+            injected = dict.fromkeys(_paths_under(node, path), _SUPPLIED) | injected
         check_calls(node, path, injected)
+
+
+def _paths_under(node: Any, path: str) -> Iterator[str]:
+    """An optimizer may wrap another, and a scheduler hold others."""
+    for key, child in children(node):
+        yield f"{path}.{key}"
+        yield from _paths_under(child, f"{path}.{key}")
 
 
 def build_part(node: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -164,7 +164,7 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
             raise RefusedError(f"{choice.source} has no EMA; drop checkpoint.load_ema_to_reg")
         saved = {**saved, **state["ema"]["weights"]}
         notes.append("the weights are its EMA")
-    fit = fit_weights(job.model, saved)
+    fit = fit_weights(job.model, saved, state.get("switches", {}).get("reformed"))
     fit.missing = [name for name in fit.missing if name not in state.get("frozen", ())]
     if "model" not in choice.parts:
         return fit
@@ -182,7 +182,7 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
         raise _misfit(found, "strict_resume=false", choice)
     if fit.misshapen and not _permitted(job, choice, "allow_mismatched_size"):
         raise _misfit(next(iter(fit.misshapen.values())), "allow_mismatched_size=true", choice)
-    load_weights(job.model, fit.loadable)
+    load_weights(job.model, fit.loadable, fit.forms)
     if "trainer" in choice.parts and state["progress"]["layout"] == str(job.layout.shape):
         load_weights(job.model, {key: each for key, each in state["buffers"].items() if key in fit.loadable})
     for what, keys in (
@@ -214,7 +214,7 @@ def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choic
         if own is None:
             misfit = f"the optimizers were named {', '.join(saved)}, and now are {', '.join(ctx.optimizers)}"
         else:
-            misfit = stepper.misfit(own) or ""
+            misfit = stepper.misfit(own, fit.left_out) or ""
         if misfit and with_state:
             if not _permitted(job, choice, _REINIT):
                 raise RefusedError(

@@ -14,8 +14,6 @@ class Scribe:
         """At the end of an iteration. Returns whether it was."""
         job, book, iteration = self._job, self._job.logbook, self._job.ctx.iteration
         periodic = iteration % self._every == 0
-        if periodic and job.hooks.callbacks:  # One may have unfrozen some.
-            job.updater.warn_of_idle_parameters()
         scheduled = periodic or job.validations.owed or job.finished
         if self._skips.look(scheduled) or scheduled:
             book.due = True

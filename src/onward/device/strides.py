@@ -1,0 +1,24 @@
+"""Giving a tensor a layout in memory. Kernels round by the layout, so state must come back with its own."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from onward.shards import is_cut
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[index + 1 :]) for index in range(len(shape)))
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int], device: torch.device | None = None) -> Tensor:
+    """The same values in that layout, which may have gaps or be expanded. A sharded tensor keeps its own."""
+    device = device or tensor.device
+    if is_cut(tensor) or (tensor.stride() == tuple(strides) and (tensor.is_contiguous() or tensor.device == device)):
+        return tensor.to(device)
+    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    result[once].copy_(tensor[once])
+    return result

@@ -1,0 +1,47 @@
+"""Optimizers with `train()` and `eval()`. A schedule-free one steps at one point, and its result is another."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward.optim.wrappers import optimizers_in
+from onward.shards import local
+
+
+def with_modes(optimizer: Any) -> list[Any]:
+    """It, or the outermost of those that it wraps. A wrapper that has modes passes them on itself."""
+    found: list[Any] = []
+    for each in optimizers_in(optimizer):
+        has_modes = callable(getattr(each, "train", None)) and callable(getattr(each, "eval", None))
+        if has_modes and not any(each is inner for outer in found for inner in optimizers_in(outer)):
+            found.append(each)
+    return found
+
+
+@contextlib.contextmanager
+def in_eval_mode(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Afterwards the weights come from a copy: `train()` computes them back, and rounds as it does so."""
+    weights = {each: each.detach().clone() for optimizer in optimizers for each in _trained(optimizer)}
+    try:
+        with torch.no_grad():
+            for optimizer in optimizers:
+                optimizer.eval()
+        torch.clear_autocast_cache()
+        yield
+    finally:
+        with torch.no_grad():
+            for optimizer in optimizers:
+                optimizer.train()
+            for weight, value in weights.items():
+                local(weight).copy_(local(value))
+        torch.clear_autocast_cache()
+
+
+def _trained(optimizer: Any) -> list[Tensor]:
+    """Without a frozen base model, of which there may be no room for a copy."""
+    states = [getattr(each, "state", {}) for each in optimizers_in(optimizer)]
+    weights = (each for group in optimizer.param_groups for each in group["params"])
+    return [each for each in weights if each.requires_grad or any(state.get(each) for state in states)]

@@ -1,0 +1,66 @@
+"""A scheduler of any library as the trainer steps it, and its place in the run."""
+
+import copy
+import inspect
+import warnings
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from onward.optim import scheduler_state
+from onward.optim.schedules import WarmupSchedule
+
+
+class Schedule:
+    def __init__(self, scheduler: Any, interval: str, description: Any) -> None:
+        """`description` is the scheduler's part of the config, by which a change is seen."""
+        self.scheduler, self.interval, self.description = scheduler, interval, description
+        self.steps = 0
+        self.scores: list[float] = []  # What a scheduler that watches a metric has been told.
+        self.built: list[Any] = [type(scheduler).__name__, interval, description, copy.deepcopy(self.state())]
+        held = scheduler_state.schedulers_in(scheduler)
+        self.plateaus = [each for each in held if isinstance(each, ReduceLROnPlateau)]
+        arguments = inspect.signature(scheduler.step).parameters.values()
+        needed = [each.name for each in arguments if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+        offered = [each.name for each in arguments] if self.plateaus else needed
+        self._score_name = next((name for name in offered if "metric" in name or "loss" in name), None)
+        self._count_name = next((name for name in needed if name != self._score_name), None)
+        self._counts_updates = hasattr(scheduler, "step_update") and interval == "iteration"
+
+    @property
+    def watches_metric(self) -> bool:
+        return self._score_name is not None
+
+    def state(self) -> Any:
+        return scheduler_state.save(self.scheduler)
+
+    def can_load(self, state: Any) -> bool:
+        return scheduler_state.has_parts_of(self.scheduler, state)
+
+    def load(self, state: Any) -> None:
+        scheduler_state.load(self.scheduler, state)
+
+    def advance(self, score: float | None = None) -> None:
+        self.steps += 1
+        if self._score_name is not None:
+            assert score is not None
+            self.scores.append(score)
+        self._step(self.steps, score)
+
+    def _step(self, count: int, score: float | None) -> None:
+        """timm's are told the count, by one of two methods. The other does nothing."""
+        arguments = {self._count_name: count, self._score_name: score}
+        self.scheduler.step(**{name: value for name, value in arguments.items() if name})
+        if self._counts_updates:
+            self.scheduler.step_update(count)
+
+    def replay(self) -> None:
+        """Take a scheduler that is as it was built to its place."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of|Seems like")
+            if isinstance(self.scheduler, WarmupSchedule):
+                self.scheduler.last_epoch = self.steps - 1
+                self.scheduler.step()
+            else:
+                for count, score in enumerate(self.scores if self.watches_metric else [None] * self.steps, 1):
+                    self._step(count, score)
