@@ -3,7 +3,7 @@
 import functools
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from onward.errors import RefusedError, missing_extra, one_line
+from onward.errors import RefusedError
 from onward.recipes.image_classifier.idx import find_idx, read_idx
+from onward.recipes.image_classifier.pictures import Levels, decode, is_image, survey
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")  # With thumbnails and leftovers.
 _SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 _HELD_OUT = 12  # Of so many samples, one validates, and one tests, unless the data has its own for that.
 
@@ -29,6 +30,7 @@ class _Source(NamedTuple):
     load: Callable[[Any], Any]  # Gives bytes, as height x width x channels.
     channels: int
     classes: int
+    left_out: tuple[Path, ...] = ()  # Files that are no images, or in no class.
 
 
 def _source(data: str, size: int) -> _Source:
@@ -40,15 +42,16 @@ def _source(data: str, size: int) -> _Source:
         )
     if size < 8:
         raise RefusedError(f"vars.size must be at least 8, not {size}")
-    source = _from_idx(folder) if find_idx(folder, "train", "images") else _from_folders(folder, size)
-    splits = source.splits
+    return _from_idx(folder) if find_idx(folder, "train", "images") else _from_folders(folder, size)
+
+
+def _hold_out(splits: dict[str, _Samples], folder: Path) -> None:
     for name in ("val", "test"):
         if name not in splits:
             splits[name] = splits["train"][_HELD_OUT // 2 :: _HELD_OUT]
             del splits["train"][_HELD_OUT // 2 :: _HELD_OUT]
     if not all(splits.values()):
         raise RefusedError(f"{folder} has too few images to train, validate and test on; give it at least {_HELD_OUT}")
-    return source
 
 
 def _from_idx(folder: Path) -> _Source:
@@ -62,17 +65,21 @@ def _from_idx(folder: Path) -> _Source:
                 raise RefusedError(f"{path} has {len(images):,} images for {len(labels):,} labels; fetch both again")
             splits[name] = list(zip(images, labels.tolist(), strict=True))
     classes = 1 + max(label for samples in splits.values() for _, label in samples)
+    _hold_out(splits, folder)
     return _Source(splits, np.atleast_3d, 1, classes)
 
 
 def _from_folders(folder: Path, size: int) -> _Source:
+    everything = sorted(_files_under(folder))
     parts = {
         name: each
         for each in sorted(folder.glob("*/"))
         for name, names in _SPLITS.items()
         if each.name.lower() in names
     }
-    files = {name: _by_class(part) for name, part in (parts if "train" in parts else {"train": folder}).items()}
+    files = {
+        name: _by_class(part, everything) for name, part in (parts if "train" in parts else {"train": folder}).items()
+    }
     classes = list(files["train"])
     if len(classes) < 2:
         raise RefusedError(f"{folder} has neither IDX files nor two folders of images; give each class a folder")
@@ -85,30 +92,49 @@ def _from_folders(folder: Path, size: int) -> _Source:
         name: [(path, classes.index(each)) for each, paths in found.items() for path in paths]
         for name, found in files.items()
     }
-    return _Source(splits, functools.partial(_decode, size=size), 3, len(classes))
+    _hold_out(splits, folder)
+    used = {path: name for name, samples in splits.items() for path, _ in samples}
+    levels = _check(tuple((path, name, path.stat().st_mtime_ns) for path, name in used.items()), size)
+    left_out = tuple(path for path in everything if path not in used)
+    return _Source(splits, functools.partial(decode, size=size, levels=levels), 3, len(classes), left_out)
 
 
-def _by_class(folder: Path) -> dict[str, list[Path]]:
-    def images(inner: Path) -> list[Path]:
-        return sorted(path for path in inner.rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-
-    return {inner.name: paths for inner in sorted(folder.glob("[!.]*")) if (paths := images(inner))}
-
-
-def _decode(path: Path, size: int) -> Any:
+def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through links, but not what is hidden, such as `.ipynb_checkpoints`."""
+    if (real := folder.resolve()) in above:
+        return
     try:
-        from PIL import Image, ImageOps
-    except ImportError as error:
-        raise RefusedError(missing_extra("reading image files", error, "images")) from None
-    try:
-        with Image.open(path) as image:
-            image.draft("RGB", (size, size))
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return np.asarray(ImageOps.fit(upright.convert("RGBA").convert("RGB"), (size, size)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise RefusedError(f"cannot read the image {path} ({one_line(error)}); replace it with a good one") from None
+        paths = list(folder.iterdir())
+    except OSError as error:
+        raise RefusedError(f"cannot list {folder} ({error.strerror}); make it readable, or move it away") from None
+    for path in paths:
+        if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
+            continue
+        if path.is_dir():
+            yield from _files_under(path, (*above, real))
+        elif path.is_file():
+            yield path
+        elif path.is_symlink() and not path.exists():
+            raise RefusedError(f"{path} is a link to {path.readlink()}, which is missing; restore that, or remove it")
+
+
+def _by_class(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    classes: dict[str, list[Path]] = {}
+    depth = len(folder.parts)
+    for path in files:
+        if path.parts[:depth] == folder.parts and len(path.parts) > depth + 1 and is_image(path):
+            classes.setdefault(path.parts[depth], []).append(path)
+    return classes
+
+
+@functools.lru_cache(maxsize=1)  # The model and each of the three datasets ask.
+def _check(files: tuple[tuple[Path, str, int], ...], size: int) -> Levels:
+    """Each has its split and the time of its last change. Held-out images are needed late, so they are read now."""
+    levels = survey(path for path, _, _ in files)
+    for path, split, _ in files:
+        if split != "train":
+            decode(path, size, levels)
+    return levels
 
 
 def shape_of(data: str, size: int) -> tuple[int, int]:
@@ -116,6 +142,8 @@ def shape_of(data: str, size: int) -> tuple[int, int]:
     source = _source(data, size)
     sizes = ", ".join(f"{len(samples):,} for {name}" for name, samples in source.splits.items())
     logger.info("%s has %d classes of images: %s", data, source.classes, sizes)
+    if others := source.left_out:
+        logger.info("left out, as no images or in no class: %d of its files, such as %s", len(others), others[0])
     return source.channels, source.classes
 
 
