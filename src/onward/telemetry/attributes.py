@@ -2,20 +2,24 @@
 
 import numbers
 import time
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
 from typing import Any, Self
 
+from onward.errors import traceback_of
+from onward.secrets.redaction import redact_value
 from onward.telemetry.names import as_text
 
 Value = str | bool | int | float | list[Any]
 
 
 class Attributes(dict[str, Value]):
-    """Names with values: text, a bool, a number, or a list of one of those. Anything else is kept as its text."""
+    """Names with values: text, a bool, a number, or a list of one of those. Anything else is kept as its text.
+
+    Secrets are hidden.
+    """
 
     def __init__(self, dictionary: Mapping[Any, Any] | None = None) -> None:
         super().__init__()
@@ -25,11 +29,11 @@ class Attributes(dict[str, Value]):
     def add(self, name: str | Enum, value: Any) -> Self:
         """None adds nothing."""
         if isinstance(value, list | tuple):
-            items = [_plain(each) for each in value]
+            items = [_safe(name, each) for each in value]
             mixed = len({float if type(each) is int else type(each) for each in items}) > 1
             self[as_text(name)] = [str(each) for each in items] if mixed else items
         elif value is not None:
-            self[as_text(name)] = _plain(value)
+            self[as_text(name)] = _safe(name, value)
         return self
 
     @classmethod
@@ -38,6 +42,11 @@ class Attributes(dict[str, Value]):
 
     def to_json(self) -> dict[str, Value]:
         return dict(self)
+
+
+def _safe(name: str | Enum, value: Any) -> Value:
+    plain = _plain(value)
+    return redact_value(as_text(name), plain) if isinstance(plain, str) else plain
 
 
 def _plain(value: Any) -> Value:
@@ -81,5 +90,5 @@ def error_event(message: str, error: BaseException | None) -> Event:
             attributes["exception_message"] = str(error)
         except Exception:  # The user's error must not be replaced by one about its text.
             attributes["exception_message"] = ""
-        attributes["exception_traceback"] = "".join(traceback.format_exception(error))
+        attributes["exception_traceback"] = traceback_of(error)
     return Event.create("error", attributes)
