@@ -108,7 +108,7 @@ def test_spans_read_back_as_they_were_written(batches, still_open):
         data += encoder.spans(thread, [each for span in spans for each in span])
         expected[thread] += spans
         if forgets:
-            encoder.forget()
+            encoder = Encoder()
     journal = parsed(data + encoder.alive(7, [each for span in still_open for each in span]))
     assert {thread: list(journal.spans[thread]) for thread in expected} == expected
     assert (journal.last_alive, journal.open_spans) == (7, still_open)

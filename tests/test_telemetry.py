@@ -334,23 +334,6 @@ def test_a_journal_cut_off_at_any_byte_reads_up_to_its_last_whole_record():
     assert {0, 2, 4, 6} <= set(counts)
 
 
-def test_a_full_disk_under_the_journal_warns_once_and_counts():
-    full = """
-import resource, signal
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-for limit in (1, resource.RLIM_INFINITY):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
-    for _ in range(100):
-        with telemetry.training_iteration():
-            time.sleep(0.012)
-"""
-    result = finish(start_python("-c", LOOP + full, 50))
-    assert (result.code, len(result.err.splitlines())) == (0, 1), result.err
-    summary = report("run")
-    assert (summary["status"], summary["iteration"]) == ("finished", 250)
-    assert summary["dropped"]["journal"] >= 250 - summary["ranks"][0]["iterations"] > 0
-
-
 def test_telemetry_needs_only_the_standard_library_and_the_report_no_torch():
     shutil.copytree(Path(onward.__file__).parent, "bare/onward")
     script = f"{LOOP}import onward.integrations.one_logger"

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onward.cli.shared import JsonOption, RunArgument
-from onward.report.wording import moment, printable, size
+from onward.errors import printable
+from onward.report.wording import moment, size
 from onward.runs.files import to_json
 
 if TYPE_CHECKING:

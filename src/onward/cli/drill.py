@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from onward.cli.shared import ConfigArgument, OverridesArgument, option
+from onward.errors import printable
 from onward.launch.drill import LEAST_ITERATIONS, Drill, JobFailedError
 from onward.launch.nodes import Flags, Nodes
-from onward.report.wording import printable
 
 
 def drill(

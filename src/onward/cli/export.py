@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from onward.cli.shared import RunArgument
-from onward.errors import RefusedError
-from onward.report.wording import printable
+from onward.errors import RefusedError, printable
 from onward.runs.checkpoints import Checkpoint, best_of
 from onward.runs.directory import Run, first_good
 

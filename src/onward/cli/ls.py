@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from onward.cli.shared import JsonOption
-from onward.errors import RefusedError
-from onward.report.wording import duration, moment, printable
+from onward.errors import RefusedError, printable
+from onward.report.wording import duration, moment
 from onward.runs.directory import MARKER, RANKS
 from onward.runs.files import to_json
 

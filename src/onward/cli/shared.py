@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onward.errors import RefusedError
-from onward.report.wording import printable
+from onward.errors import RefusedError, printable
 from onward.runs.directory import LOCK, MARKER, RANKS
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the s3:// URL of one.")]

@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from onward.errors import printable
 from onward.launch.stacks import dump_stacks, forks_of, is_stopped, place_in
-from onward.report.wording import printable
 from onward.runs.hangs import Hang, by_place, describe_hangs, read_hangs
 from onward.train.pulse import BEATS, COMPILING, HUNG, ITERATION, PHASE, SIZE_BYTES, Phase
 

@@ -5,9 +5,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
+from onward.errors import printable
 from onward.report.ledger import ENTRIES, pieces
 from onward.report.timeline import Timeline
-from onward.report.wording import amount, duration, printable
+from onward.report.wording import amount, duration
 
 Points = list[tuple[float, float]]
 

@@ -1,7 +1,9 @@
 """The logged values of a run, with the rates that follow from them."""
 
+import bisect
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from onward.report.timeline import Life, Timeline
@@ -14,14 +16,16 @@ def kept_history(timeline: Timeline) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     kind = row_kind(timeline)
     for life in timeline.lives:
-        for iteration, values in rows_of(life, kind):
+        for iteration, values, is_late in rows_of(life, kind):
             if iteration > life.kept_through and life.end_reason != "running":
                 continue
-            while rows and rows[-1]["iteration"] > iteration:  # The loop went back within an attempt.
-                rows.pop()
-            if not rows or rows[-1]["iteration"] < iteration:
-                rows.append({"iteration": iteration})
-            rows[-1].update(values)
+            after = bisect.bisect_right(rows, iteration, key=itemgetter("iteration"))
+            if not is_late:  # If there are later rows, the loop went back within an attempt.
+                del rows[after:]
+            if after and rows[after - 1]["iteration"] == iteration:
+                rows[after - 1].update(values)
+            else:
+                rows.insert(after, {"iteration": iteration, **values})
     return rows
 
 
@@ -40,7 +44,8 @@ def row_kind(timeline: Timeline) -> str:
     return "metrics" if any(life.journal.records["metrics"] for life in timeline.lives) else "pace"
 
 
-def rows_of(life: Life, kind: str) -> Iterator[tuple[int, dict[str, float]]]:
+def rows_of(life: Life, kind: str) -> Iterator[tuple[int, dict[str, float], bool]]:
+    """(iteration, values, whether they were logged only in a later iteration), as the journal has them."""
     facts, peaks = life.facts, dict[str, int]()
     probes = life.journal.records["memory"][::-1]
     for record in life.journal.records[kind]:
@@ -50,4 +55,4 @@ def rows_of(life: Life, kind: str) -> Iterator[tuple[int, dict[str, float]]]:
         if record["window"]:
             for key, value in (Window(*record["window"]).rates(facts) | peaks).items():
                 values.setdefault(key, value)
-        yield record["iteration"], values
+        yield record["iteration"], values, bool(record.get("late"))

@@ -107,7 +107,7 @@ def _curves(timeline: Timeline) -> Iterator[str]:
             kept[key].append((row["iteration"], value))
     kind = row_kind(timeline)
     lost: list[Points] = [
-        [(at, values["loss"]) for at, values in rows_of(life, kind) if at > life.kept_through and "loss" in values]
+        sorted((at, row["loss"]) for at, row, _ in rows_of(life, kind) if at > life.kept_through and "loss" in row)
         for life in timeline.lives
         if not all(life.kept_flags)
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.report.account import Account
 from onward.report.findings import find
+from onward.report.gaps import gaps_of
 from onward.report.history import skipped_iterations
 from onward.report.ledger import ENTRIES, downtimes
 from onward.report.performance import performance, span_totals
@@ -45,6 +46,7 @@ def summarize(timeline: Timeline, *, brief: bool = False) -> dict[str, Any]:
         "spans": span_totals(accounts),
         "ranks": [each.to_json() for each in ranks],
         "dropped": dict(+dropped),
+        "missing": [{**asdict(gap), "message": str(gap)} for gap in gaps_of(timeline)],
     }
 
 

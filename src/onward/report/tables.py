@@ -7,6 +7,7 @@ from onward.report.wording import amount, counted, duration, moment, size
 ATTEMPT_COLUMNS = (">attempt", "started", ">lasted", ">from", ">to", ">lost", "ended by")
 SPAN_COLUMNS = ("span", ">count", ">total", ">mean")
 
+_MOST_GAPS = 5
 _RATES = {"samples_per_sec": "samples/s", "tokens_per_sec": "tokens/s", "tflops_per_sec": "TFLOP/s a device"}
 
 
@@ -50,4 +51,8 @@ def performance_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         lines["ranks"] = [f"{len(report['ranks']):,}"]
     if report["dropped"]:
         lines["dropped"] = [f"{counted(count, 'record')} by {name}" for name, count in report["dropped"].items()]
+    if missing := report.get("missing"):
+        lines["missing"] = ["; ".join(gap["message"] for gap in missing[:_MOST_GAPS])]
+        if len(missing) > _MOST_GAPS:
+            lines["missing"].append(f"and {len(missing) - _MOST_GAPS:,} more, which --json has")
     return [(label, ", ".join(parts)) for label, parts in lines.items()]

@@ -177,9 +177,18 @@ def _mark_kept(run: Run, lives: list[Life]) -> int:
             life.kept_through = limit
             continue
         if limit == math.inf:
-            stands_at = limit = end if life.end_reason in {*CLEAN_ENDS, "running"} else _last_save(run, life, start)
+            stands_at = limit = _stands_at(run, life, start, end)
         life.kept_through, limit = limit, min(limit, start)
     return 0 if limit == math.inf else int(stands_at)
+
+
+def _stands_at(run: Run, life: Life, start: int, end: int) -> int:
+    if life.end_reason not in {*CLEAN_ENDS, "running"}:
+        return _last_save(run, life, start)
+    if life.end_reason == "running" or life.journal.last("end"):
+        return end
+    own = (each.iteration for each in run.checkpoints() if each.manifest.get("attempt") == life.attempt.number)
+    return max([end, *own])  # Its journal has been cut off.
 
 
 def _last_save(run: Run, life: Life, start: int) -> int:

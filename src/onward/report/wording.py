@@ -3,11 +3,6 @@
 from datetime import datetime
 
 
-def printable(text: object) -> str:
-    """Escape codes and other control characters are shown, not obeyed."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
-
-
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.0000995:
         return f"{seconds * 1e6:.2g} us"

@@ -43,6 +43,10 @@ def _is_window(value: Any) -> bool:
     return is_whole(iterations) and _is_amount(samples) and all(map(is_whole, times))
 
 
+def _is_range(value: Any) -> bool:
+    return isinstance(value, list) and len(value) in (0, 2) and all(map(is_whole, value))
+
+
 def _is_tag(value: Any) -> bool:
     return all(map(is_text, value if isinstance(value, list) else [value]))
 
@@ -72,7 +76,7 @@ _FIELDS: dict[str, dict[str, Check]] = {
     "attributes": {"thread": is_whole, "span": is_text, "attributes": _is_mapping},
     "event": {"thread": is_whole, "name": is_text, "attributes": _is_mapping},
     "media": {"iteration": is_whole, "key": is_text, "file": is_text},
-    "dropped": {"by": is_text, "count": is_whole},
+    "dropped": {"by": is_text, "count": is_whole, "rows": optional(_is_range)},
     "end": {"reason": optional(is_text)},
 }
 
@@ -95,10 +99,6 @@ class Encoder:
     def __init__(self) -> None:
         self._codes: dict[str, int] = {}
 
-    def forget(self) -> None:
-        """Call this when frames did not reach the file."""
-        self._codes = {}
-
     def records(self, records: list[dict[str, Any]]) -> bytes:
         return _json_frame(RECORDS, records) if records else b""
 
@@ -113,7 +113,7 @@ class Encoder:
 
     def _named(self, kind: int, head: int, flat: list[Any]) -> bytes:
         if len(self._codes) > _MOST_NAMES:
-            self.forget()
+            self._codes = {}
         names, first = flat[0::3], len(self._codes)
         new = list(set(names).difference(self._codes))
         self._codes.update((name, code) for code, name in enumerate(new, first))

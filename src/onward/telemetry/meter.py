@@ -49,7 +49,7 @@ class Meter:
         self.samples = self._samples_start = samples
         self.flops: float = samples * (self.facts.get("flops_per_sample") or 0)
         self.times = Times()
-        self._flops_start = self.flops
+        self._flops_start: float = self.flops
         self._evaluated = {"validation": iteration, "testing": iteration}
         self._throughputs: list[float] = []  # The latest, the least and the most.
         self._first_end = self._last_end = 0

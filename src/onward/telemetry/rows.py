@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from onward.telemetry.devices import Arriving
 from onward.telemetry.rates import Totals, Window
@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from onward.telemetry.session import Session
 
 Values = dict[str, float | Arriving]
+
+
+class _Row(NamedTuple):
+    iteration: int
+    values: Values
+    window: Window | None = None
+    is_late: bool = False
 
 
 class Rows:
@@ -26,7 +33,7 @@ class Rows:
         self._rated = Totals(0, 0, 0, 0)  # As they were at the latest row that had them.
         self._unrated = 0  # The time since then.
         self._held: Values = {}  # Logged within the iteration that is running.
-        self._unwritten: deque[tuple[int, Values, Window | None]] = deque()
+        self._unwritten: deque[_Row] = deque()
 
     def log(self, values: Values) -> None:
         with self._lock:
@@ -35,6 +42,13 @@ class Rows:
                 self._held.update(values)
             else:
                 self._add(values)
+
+    def log_late(self, iteration: int, values: Values) -> None:
+        """Add values to the row of an earlier iteration. A checkpoint must not come between that and this call."""
+        with self._lock:
+            self._has_logged = True
+            self._unwritten.append(_Row(iteration, values, is_late=True))
+            self.write()
 
     def forget_held(self) -> None:
         self._held = {}
@@ -62,7 +76,7 @@ class Rows:
     def _add(self, values: Values) -> None:
         if window := self._window.take():
             values = {**self._take_work_rates(window), **values}
-        self._unwritten.append((self._session.meter.iteration, values, window))
+        self._unwritten.append(_Row(self._session.meter.iteration, values, window))
         self.write()
 
     def _take_work_rates(self, window: Window) -> dict[str, float]:
@@ -79,11 +93,16 @@ class Rows:
         """In order, as far as the numbers have arrived from the GPU."""
         with self._lock:
             while self._unwritten:
-                iteration, values, window = self._unwritten[0]
+                iteration, values, window, is_late = self._unwritten[0]
                 if not wait and any(type(each) is Arriving and not each.has_arrived() for each in values.values()):
                     return
                 self._unwritten.popleft()
-                self._publish("metrics", iteration, {key: float(each) for key, each in values.items()}, window)
+                numbers = {key: float(each) for key, each in values.items()}
+                if is_late:
+                    self._session.recorder.record("metrics", iteration=iteration, values=numbers, late=True)
+                    self._session.dispatcher.send("export_metrics", iteration, numbers)
+                else:
+                    self._publish("metrics", iteration, numbers, window)
 
     def _publish(self, kind: str, iteration: int, values: dict[str, float], window: Window | None) -> None:
         session, meter = self._session, self._session.meter

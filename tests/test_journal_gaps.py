@@ -1,0 +1,137 @@
+"""A journal whose disk is full for a while, and what readers say of one that lacks something."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from helpers import command, history, report, train
+from jobs import StopAt, job
+
+from onward import telemetry
+from onward.report.gaps import gaps_of
+from onward.report.timeline import Timeline
+from onward.runs.directory import Run
+from onward.telemetry import recorder
+from onward.telemetry.session import active
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """Within its block, the disk takes five more bytes, which tears a frame."""
+
+    @contextlib.contextmanager
+    def full():
+        room, write = [5], os.pwrite
+
+        def pwrite(descriptor, data, offset):
+            if not room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write(descriptor, data[: room.pop()], offset)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwrite", pwrite)
+            yield
+
+    return full
+
+
+@contextlib.contextmanager
+def own_loop():
+    telemetry.configure("run", error_handling_strategy="raise")
+    with telemetry.application(), telemetry.training_loop(0):
+        yield
+
+
+def iterate(first, last, flushes=True):
+    for number in range(first, last + 1):
+        with telemetry.training_iteration(), telemetry.timed_span(f"part {number}"):
+            telemetry.log(value=number)
+        if flushes:
+            active.session.recorder.flush()
+
+
+def gaps(run):
+    return [(gap.attempt, gap.first_iteration, gap.last_iteration) for gap in gaps_of(Timeline.read(Run(Path(run))))]
+
+
+def test_rows_wait_for_room_on_the_disk(full_disk, caplog):
+    with own_loop():
+        iterate(1, 10)
+        with full_disk():
+            iterate(11, 40)
+        iterate(41, 50)
+    assert history("run") == [{"iteration": number, "value": number} for number in range(1, 51)]
+    summary = report("run")
+    assert (summary["dropped"], len(summary["spans"]), command("metrics", "run").err) == ({}, 50, "")
+    assert len(caplog.records) == 1
+
+
+def test_the_end_waits_for_room_too(full_disk):
+    with contextlib.ExitStack() as disk, own_loop():
+        disk.enter_context(full_disk())
+        iterate(1, 5)
+        threading.Timer(0.1, disk.close).start()
+    assert (len(history("run")), gaps("run")) == (5, [])
+
+
+def test_beyond_the_bound_the_rows_that_are_lost_are_named(full_disk, monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_WAITING_BYTES", 4000)
+    with own_loop():
+        iterate(1, 10)
+        with full_disk():
+            iterate(11, 90)
+            assert len(active.session.recorder._waiting) < 5000
+        iterate(91, 100)
+    lost = sorted(set(range(1, 101)) - {row["iteration"] for row in history("run")})
+    assert 20 < lost[0] < 90
+    assert lost == list(range(lost[0], 91))
+    assert f"missing in iterations {lost[0]} to 90" in command("metrics", "run").err
+    assert report("run")["dropped"]["journal"] > len(lost)
+
+
+def test_a_disk_that_hangs_does_not_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(recorder, "_MOST_RECORDS", 30)
+    with own_loop():
+        with active.session.recorder._lock:
+            iterate(1, 50, flushes=False)
+        iterate(51, 60)
+    first_kept = history("run")[0]["iteration"]
+    assert (len(history("run")), gaps("run")) == (61 - first_kept, [(1, 1, first_kept - 1)])
+
+
+def test_what_a_cut_or_lost_journal_lacks_is_named():
+    for _ in range(3):
+        train(job("whole", callbacks={"stop": StopAt(4, 8)}))
+    assert (gaps("whole"), command("metrics", "whole").err) == ([], "")
+
+    def copy_with(damage, name):
+        shutil.rmtree("run", ignore_errors=True)
+        damage(shutil.copytree("whole", Path("run")) / "attempts" / name)
+        present = {row["iteration"] for row in history("run")}
+        return sorted(set(range(1, 13)) - present)
+
+    def cut(path):
+        os.truncate(path, path.read_bytes().index(b'"type":"metrics"'))
+
+    def crash_and_cut(path):
+        record = json.loads((path / "attempt.json").read_text())
+        (path / "attempt.json").write_text(json.dumps({**record, "end_reason": None}))
+        cut(path / "rank0.journal")
+
+    for damage, name, expected in (
+        (cut, "0002/rank0.journal", (2, 5, 8)),
+        (cut, "0003/rank0.journal", (3, 9, 12)),
+        (crash_and_cut, "0003", (3, 9, 12)),
+        (Path.unlink, "0001/rank0.journal", (1, 1, 4)),
+        (shutil.rmtree, "0002", (2, 5, 8)),
+    ):
+        assert copy_with(damage, name) == list(range(expected[1], expected[2] + 1))
+        assert (gaps("run"), report("run")["iteration"]) == ([expected], 12)
+        words = "missing in iterations {1} to {2}: the journal of attempt {0}".format(*expected)
+        assert words in command("metrics", "run", "--csv").err
+        assert words in command("report", "run").out
