@@ -66,7 +66,7 @@ class Probe(Callback):
 
     def on_iteration_start(self, ctx: Context) -> None:
         job, self._batches = self._job, []
-        loose = loose_state(job.feed.dataset, "dataset") | loose_state(job.step.function, "the step")
+        loose = loose_state(job.feed.dataset, "dataset") | loose_state(job.step.functions.given, "the step")
         for name, module in job.model.named_modules():
             loose |= loose_state(module, f"model.{own_name(name)}".rstrip("."))
         for name, callback in job.hooks.callbacks.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,8 @@ from onward.data.seeds import Purpose, plant, seed_plainly
 from onward.errors import ConfigError
 from onward.parallel.layout import Layout
 from onward.parallel.meta import Materializer, without_weights
+from onward.train.kept_buffers import has_lazy_tensors
+from onward.train.own_loss import class_names
 from onward.train.parts import build_part, by_name
 
 if TYPE_CHECKING:
@@ -52,20 +55,45 @@ def _module(built: Any, path: str) -> nn.Module:
     return built
 
 
-def build_model(trainer: "Trainer", config: Config, layout: Layout) -> tuple[nn.Module, dict[str, nn.Parameter]]:
-    """This rank's part of it. For a ready-made optimizer, also its parameters as they were before it was cut up."""
+def build_model(
+    trainer: "Trainer", config: Config, layout: Layout, when_built: Callable[[nn.Module], None]
+) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+    """This rank's part of it. For a ready-made optimizer, also its parameters as they were before it was cut up.
+
+    `when_built` gets the whole model.
+    """
     seed, on_meta = config.trainer.seed, config.model_parallel.build_on_meta
     seed_plainly(seed)
     with without_weights() if on_meta else contextlib.nullcontext():
-        model = _module(trainer.build_model(config), "model").train()
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise ConfigError("the model has lazy parameters; call it once on a sample in the function that builds it")
+        model = _module(trainer.build_model(config), "model")
+    _set_training_mode(model)
+    if on_meta and any(map(has_lazy_tensors, model.modules())):
+        raise ConfigError("model_parallel.build_on_meta needs the shapes of the model's lazy modules; give those")
     if not on_meta and any(each.is_meta for each in model.parameters()):
         raise ConfigError("the model's parameters are on the meta device; set model_parallel.build_on_meta=true")
+    when_built(model)
     ready_made = any(isinstance(each, torch.optim.Optimizer) for each in by_name(config.optimizer).values())
     as_built = dict(model.named_parameters()) if ready_made else {}
     layout.prepare(model, Materializer(model, lambda index: plant(seed, Purpose.BUILD, 2, index)))
     return model, as_built
+
+
+def _set_training_mode(model: nn.Module) -> None:
+    """Parts that the user has put in eval mode stay so. That of a whole model is how it was loaded or last used."""
+    kept = list(_parts_in_eval_mode(model)) if model.training else []
+    model.train()
+    for module in kept:
+        module.training = False
+
+
+def _parts_in_eval_mode(module: nn.Module) -> Iterator[nn.Module]:
+    if not module.training:
+        as_loaded = {"PreTrainedModel", "ModelMixin"}.intersection(class_names(module))  # By `from_pretrained`.
+        if as_loaded and any(each.requires_grad for each in module.parameters()):
+            return
+        yield module
+    for child in module.children():
+        yield from _parts_in_eval_mode(child)
 
 
 def build_frozen_models(config: Config, device: torch.device, model: nn.Module) -> dict[str, nn.Module]:

@@ -6,10 +6,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from onward.config.scalars import nearest
+from torch import nn
+
 from onward.data.seeds import Purpose, plant, undisturbed
 from onward.errors import ConfigError
 from onward.train.context import Context
+from onward.train.foreign_hooks import check_callback, check_model
 
 logger = logging.getLogger(__name__)
 
@@ -94,11 +96,14 @@ _WITH_WHOLE_MODEL = frozenset(
 
 
 class Hooks:
-    def __init__(self, callbacks: dict[str, Any], ctx: Context, run: Callable[[Callable[[], None]], None]) -> None:
-        """`run` calls something that may use the model."""
+    def __init__(
+        self, callbacks: dict[str, Any], ctx: Context, run: Callable[[Callable[[], None]], None], step: Any
+    ) -> None:
+        """`run` calls something that may use the model. `step` is the user's, which may call callbacks itself."""
         self._run = run
         for name, callback in callbacks.items():
-            _check(f"trainer.callbacks.{name}", callback)
+            _check(f"trainer.callbacks.{name}", callback, [step, ctx.model, *callbacks.values()])
+        self._absent: dict[str, Any] = {}  # The state of callbacks that the run has had, in case they come back.
         self._ctx, self.callbacks = ctx, callbacks
         self.watch_iterations = False  # Some callback has a hook within an iteration.
         self._stateful = {name: each for name, each in callbacks.items() if hasattr(each, "state_dict")}
@@ -140,9 +145,10 @@ class Hooks:
                 ctx.batch = ctx.output = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: callback.state_dict() for name, callback in self._stateful.items()}
+        return self._absent | {name: callback.state_dict() for name, callback in self._stateful.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._absent = {name: each for name, each in state.items() if name not in self._stateful}
         for name, callback in self._stateful.items():
             if name in state:
                 callback.load_state_dict(state[name])
@@ -160,13 +166,15 @@ def _overrides(callback: Any, hook: str) -> bool:
     return method is not None and getattr(method, "__func__", None) is not getattr(Callback, hook)
 
 
-def _check(path: str, callback: Any) -> None:
+def check_models_hooks(model: nn.Module, has_step: bool, callers: list[Any]) -> None:
+    check_model(model, has_step, _HOOKS, callers)
+
+
+def _check(path: str, callback: Any, callers: list[Any]) -> None:
     if isinstance(callback, type):
         raise ConfigError(f"{path} is a class, not a callback; write LazyCall({callback.__name__})()")
+    check_callback(path, callback, _HOOKS, callers)
     if not isinstance(callback, Callback) and not any(hasattr(callback, hook) for hook in _HOOKS):
         raise ConfigError(f"{path} is a {type(callback).__name__} with no hook; subclass onward.Callback")
     if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
         raise ConfigError(f"{path} has only one of state_dict and load_state_dict; define both")
-    for name in dir(type(callback)):
-        if name.startswith("on_") and name not in _HOOKS and (hint := nearest(name, _HOOKS)):
-            logger.warning("%s.%s is no hook, and Onward never calls it; did you mean %s?", path, name, hint)

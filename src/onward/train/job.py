@@ -13,7 +13,7 @@ from onward import telemetry
 from onward.checkpoint.format import Reader, Snapshot
 from onward.checkpoint.weights import Switches, own_name, parameters_of, weights_of
 from onward.config.sections import CheckpointConfig
-from onward.data.seeds import Purpose, plant
+from onward.data.seeds import Purpose, plant, undisturbed
 from onward.errors import ConfigError
 from onward.optim.ema import Ema
 from onward.optim.updater import Updater
@@ -27,10 +27,12 @@ from onward.train.building import (
     build_model,
     with_length,
 )
-from onward.train.callbacks import Hooks
+from onward.train.callbacks import Hooks, check_models_hooks
 from onward.train.context import Context
 from onward.train.feeds import build_feeds
 from onward.train.frozen import FrozenWeights, hash_of, trained_names
+from onward.train.kept_buffers import has_lazy_tensors
+from onward.train.lazy_modules import initialize_lazy_modules
 from onward.train.logbook import Logbook
 from onward.train.metrics import Metrics
 from onward.train.optimizers import build_steppers
@@ -39,7 +41,8 @@ from onward.train.plateau import Plateau
 from onward.train.pulse import Phase, Pulse
 from onward.train.resume_check import ResumeCheck
 from onward.train.sizes import Sizes
-from onward.train.step import Step
+from onward.train.step import Step, autocast
+from onward.train.step_functions import find_steps
 from onward.train.stopping import Stopper
 from onward.train.workload import Workload
 
@@ -74,8 +77,32 @@ class Job:
             self.feed, self.evaluation_feeds = build_feeds(trainer, layout)
         self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data if trains else 1, recorded)
         config = with_length(config, self.sizes.max_iter)
+
+        def context(
+            model: nn.Module, frozen: dict[str, nn.Module], optimizers: dict[str, Any], book: Logbook
+        ) -> Context:
+            return Context(
+                config=config,
+                run_dir=run_dir,
+                device=device,
+                rank=layout.rank,
+                model=model,
+                frozen_models=frozen,
+                optimizers=optimizers,
+                max_iter=self.sizes.max_iter,
+                _logbook=book,
+                _stopper=stopper,
+                _whole_model=self._whole_model,
+            )
+
+        def when_built(model: nn.Module) -> None:
+            if any(map(has_lazy_tensors, model.modules())):
+                with undisturbed():
+                    trial = context(model, build_frozen_models(config, device, model), {}, Logbook(layout, run_dir))
+                initialize_lazy_modules(trial, self.feed, trainer.get_batch)
+
         with telemetry.model_init():
-            self.model, as_built = build_model(trainer, config, layout)
+            self.model, as_built = build_model(trainer, config, layout, when_built)
             plant(config.trainer.seed, Purpose.BUILD, 1)
             frozen = build_frozen_models(config, device, self.model)
             self.frozen_hashes = {name: hash_of((*each.parameters(), *each.buffers())) for name, each in frozen.items()}
@@ -92,28 +119,18 @@ class Job:
         self.used_permissions: set[str] = set()  # Options that have let a misfit pass, and will not again.
         self._begun = 0  # Iterations, in this attempt.
         self.origin = 0  # The iteration at which the run began.
-        self.ctx = Context(
-            config=config,
-            run_dir=run_dir,
-            device=device,
-            rank=layout.rank,
-            model=graph,
-            frozen_models=frozen,
-            optimizers={stepper.name: stepper.optimizer for stepper in steppers},
-            max_iter=self.sizes.max_iter,
-            _logbook=self.logbook,
-            _stopper=stopper,
-            _whole_model=self._whole_model,
-        )
-        callbacks = {str(name): node for name, node in config.trainer.callbacks.items() if node is not None}
-        self.hooks = Hooks(
-            {name: build_part(node, f"trainer.callbacks.{name}") for name, node in callbacks.items()},
-            self.ctx,
-            layout.run,
-        )
-        self.resume_check = ResumeCheck(layout, self.sizes.micro_batches)
-        self.step = Step(self.ctx, trainer.get_batch, layout, self.hooks, self.resume_check)
+        self.ctx = context(graph, frozen, {stepper.name: stepper.optimizer for stepper in steppers}, self.logbook)
+        nodes = {str(name): node for name, node in config.trainer.callbacks.items() if node is not None}
+        callbacks = {name: build_part(node, f"trainer.callbacks.{name}") for name, node in nodes.items()}
+        steps = find_steps(config.step, graph, device)
+        self.hooks = Hooks(callbacks, self.ctx, layout.run, steps.given)
+        check_models_hooks(self.model, steps.given is not None, [steps.given, *callbacks.values()])
         self.metrics, self.plateau = Metrics(config.metrics, layout), Plateau()
+        count = self.sizes.micro_batches
+        self.resume_check = ResumeCheck(layout, count)
+        self.step = Step(
+            self.ctx, steps, trainer.get_batch, layout, self.hooks, self.resume_check, count, self.metrics.inputs
+        )
         self.frozen = FrozenWeights(self.model, layout.world, leaves_out=not config.checkpoint.save_frozen)
         self.validations = Validations(owed=not config.trainer.skip_first_validation)
 
@@ -123,7 +140,7 @@ class Job:
         if self._begun == 2:
             self.layout.end_warm_up()
         self._begun += 1
-        self.logbook.begin_iteration()
+        self.logbook.begin_iteration(self.ctx.iteration + 1)
 
     @property
     def finished(self) -> bool:
@@ -186,7 +203,7 @@ class Job:
         own = {"data": self.feed.state_dict(), "callbacks": self.hooks.state_dict(), "buffers": buffers}
         snapshot = stage(Snapshot.of(shared, own, layout.rank, (layout.data_rank, layout.tensor_rank)))
         # Last, since reading these waits for a GPU, which until now has had its queued iterations to work on.
-        numbers = {"skips": self.updater.guard.read()._asdict(), "metrics": self.logbook.latest()}
+        numbers = {"skips": self.updater.guard.read()._asdict(), **self.logbook.state_dict()}
         snapshot.add_numbers("progress", numbers)
         return snapshot
 
@@ -228,7 +245,7 @@ class Job:
             self.layout.gathered(),
             self.evaluating(),
             torch.no_grad(),
-            self.step.autocast(),
+            autocast(self.ctx.config.trainer, self.ctx.device),
         ):
             yield self.model
 

@@ -10,7 +10,9 @@ import torch
 
 from onward import telemetry
 from onward.parallel.layout import Layout, Outcome, Scalar, weighted_means
+from onward.telemetry.session import active
 from onward.train.media import as_media, keep_media
+from onward.train.occasional import OccasionalValues
 
 
 def as_scalar(value: Any) -> Scalar | None:
@@ -37,11 +39,20 @@ class Logbook:
         self._unreduced = False
         self._unread: dict[str, Scalar] = {}
         self._previous: tuple[list[Outcome], dict[str, Scalar]] = [], {}
+        self._trainers_keys: set[str] = set()
+        self.occasional = OccasionalValues(layout)
 
-    def restore(self, latest: dict[str, float], measured: dict[str, float]) -> None:
-        self._latest, self._measured = latest, measured
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, which waits for the device."""
+        means = {key: each for key, each in weighted_means(self._outcomes).items() if key not in self._trainers_keys}
+        return {"metrics": self.latest(), "unlogged": means | self.occasional.restored}
 
-    def begin_iteration(self) -> None:
+    def restore(self, state: dict[str, Any], measured: dict[str, float]) -> None:
+        self._latest, self._measured = state["metrics"], measured
+        self.occasional.restore(state["iteration"], state.get("unlogged", {}))
+
+    def begin_iteration(self, iteration: int) -> None:
+        self.occasional.begin_iteration(iteration)
         self._previous, self._own, self._unreduced = (self._outcomes, self._unread), [], True
         self._outcomes, self._unread, self._measured, self._unwritten = [], {}, {}, {}
 
@@ -65,14 +76,27 @@ class Logbook:
         self._unread.update(values)
 
     def note_outcome(self, outcome: Outcome) -> None:
+        """The step's."""
         kept = Outcome(None, outcome.weight, outcome.scalars)
         (self._outcomes if self._layout.world.size == 1 else self._own).append(kept)
+        self.occasional.note(kept)
+
+    def note_mean(self, key: str, value: Scalar) -> None:
+        """A value of the trainer's own, of which the mean over the data-parallel ranks is logged."""
+        self._trainers_keys.add(key)
+        (self._outcomes if self._layout.world.size == 1 else self._own).append(Outcome(None, 1.0, {key: value}))
 
     def reduce(self) -> None:
         """Make the step's values the means over all ranks. A collective, so reading values never has to be one."""
         if self._unreduced and self._layout.world.size > 1:
             self._outcomes = self._layout.pooled(self._own)
         self._unreduced, self._own = False, []
+
+    def write_occasional(self) -> None:
+        """A collective."""
+        for iteration, values in self.occasional.take().items():
+            self._latest.update(values)
+            active.session.meter.rows.log_late(iteration, values)
 
     def _numbers(self, outcomes: list[Outcome], others: dict[str, Scalar]) -> dict[str, float]:
         return weighted_means(outcomes) | {key: float(value) for key, value in others.items()}

@@ -23,6 +23,7 @@ class Metrics:
         self._layout, self._fed = layout, False
         self._metrics: dict[str, Any] = {str(name): each for name, each in (built or {}).items() if each is not None}
         self._arguments = {name: _arguments_of(name, each) for name, each in self._metrics.items()}
+        self.inputs = {key for needed, optional in self._arguments.values() for key in (*needed, *optional)}
         for metric in self._metrics.values():
             metric.to(layout.device)
 

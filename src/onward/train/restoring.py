@@ -116,7 +116,7 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
         job.switches.load_state_dict(state["switches"])
         ctx.iteration, ctx.epoch, job.origin = progress["iteration"], job.feed.epoch, progress["origin"]
         job.validations = Validations(**progress["validations"])
-        job.logbook.restore(progress["metrics"], measured if not notes and "model" in parts else {})
+        job.logbook.restore(progress, measured if not notes and "model" in parts else {})
         job.plateau = Plateau(**progress["plateau"])
         job.updater.guard.load_state_dict(progress["skips"])
         if state["scaler"]:

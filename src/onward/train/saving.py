@@ -119,7 +119,8 @@ class Saver:
         job.pulse.enter(Phase.SAVE, iteration)
         job.resume_check.note_save(iteration)
         job.logbook.reduce()
-        job.hooks.fire("on_before_save")
+        job.logbook.write_occasional()
+        self._fire("on_before_save")
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
         with Save(iteration) as span:
@@ -143,6 +144,11 @@ class Saver:
                 self._conclude()
         if not in_background:
             self._conclude()
+
+    def _fire(self, hook: str) -> None:
+        self._job.hooks.fire(hook)
+        if self._job.logbook.due:
+            self._job.logbook.write()
 
     def close(self) -> None:
         self._stager.close()
@@ -190,7 +196,7 @@ class Saver:
             extra={"log_only": not self._config.verbose},
         )
         job.ctx.last_checkpoint = write.planned.path
-        job.hooks.fire("on_checkpoint_saved")
+        self._fire("on_checkpoint_saved")
         self._store.unannounced = None
         if self._mirror is not None:
             self._mirror.wake()

@@ -14,10 +14,13 @@ class Scribe:
         """At the end of an iteration. Returns whether it was."""
         job, book, iteration = self._job, self._job.logbook, self._job.ctx.iteration
         periodic = iteration % self._every == 0
+        book.occasional.end_iteration()
         scheduled = periodic or job.validations.owed or job.finished
         if self._skips.look(scheduled) or scheduled:
             book.due = True
             book.reduce()
+            book.write_occasional()
+            book.occasional.note_row()
             job.workload.settle()
         row = book.write() if book.due else None
         self.display.iteration(iteration, row)

@@ -12,6 +12,7 @@ from onward.data.loaders import empty
 from onward.errors import ConfigError, OnwardError
 from onward.parallel.layout import Outcome, weighted_means
 from onward.train.job import Job
+from onward.train.kept_buffers import KeptBuffers
 from onward.train.parts import SINGLE, path_of
 from onward.train.pulse import Phase
 
@@ -30,13 +31,17 @@ def evaluate(job: Job, kind: str) -> Scores | None:
         undo = job.hooks.remember()
         with job.evaluating():
             job.hooks.fire(f"on_{_WORDS[kind]}_start")
-            if (scores := _scores(job, kind)) is None:
-                undo()
-                return None
+            buffers = KeptBuffers(job.model.modules())
+            scores = _scores(job, kind)
+            restore_buffers = buffers.undo()
+        if scores is None:
+            undo()
+        else:
             job.logbook.note(scores)
-        _note_done(job, kind, scores)
-        with job.evaluating():
-            job.hooks.fire(f"on_{_WORDS[kind]}_end")
+            _note_done(job, kind, scores)
+            with job.evaluating():
+                job.hooks.fire(f"on_{_WORDS[kind]}_end")
+        restore_buffers()
     return scores
 
 
@@ -85,7 +90,8 @@ def _outcomes(job: Job, kind: str, feed: Feed, path: str) -> list[Outcome] | Non
                 return None
             with telemetry.validation_iteration() if kind == "val" else contextlib.nullcontext():
                 outcome, output = job.step.evaluate(kind, batch, number * layout.shape.data + layout.data_rank)
-                job.metrics.update(output, batch.counts)
+                if output is not None or outcome.scalars:
+                    job.metrics.update(output, batch.counts)
             outcomes.append(outcome)
             job.pulse.beat()
             batch_sec = (time.perf_counter() - began) / (number + 1)

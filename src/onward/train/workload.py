@@ -112,7 +112,7 @@ class Workload:
         if self._tokens is not None and self._tokens_before is not None:
             # The logbook takes the mean over the data-parallel ranks, which this turns into their sum.
             seen = self._tokens_before + self._tokens * self._layout.shape.data
-            self._logbook.note_outcome(Outcome(None, 1.0, {TOKENS_SEEN: seen}))
+            self._logbook.note_mean(TOKENS_SEEN, seen)
 
     def settle(self) -> None:
         """Tell telemetry how things stand. A collective, for logged iterations and saves: it waits for the device."""
