@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from onward.config.section import interpolates
+from onward.config.section import is_pending
 from onward.config.units import Period, parse_duration
 
 BACKENDS = ("eager", "aot_eager")
@@ -74,7 +74,7 @@ def source(value: str) -> str | None:
 def parts(keys: list[str]) -> list[str]:
     for index, key in enumerate(keys):
         keys[index] = {"optimizer": "optim"}.get(key, key)
-        if keys[index] not in PARTS and not key.startswith("model.") and not interpolates(key):
+        if keys[index] not in PARTS and not key.startswith("model.") and not is_pending(key):
             raise ValueError(f"has {key!r}; choose from {', '.join(PARTS)}, or name weights as model.PATTERN")
     return keys
 

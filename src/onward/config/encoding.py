@@ -1,14 +1,6 @@
 """Reading text files however an editor saved them."""
 
-import codecs
-
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import json
 
 
 def decode_text(data: bytes) -> str:
@@ -16,24 +8,10 @@ def decode_text(data: bytes) -> str:
 
     Raises ValueError with the words that follow a file's name in a message.
     """
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked(data[:4096])
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"is not {encoding.upper()} text (see line {line}); save it as UTF-8") from None
+        raise ValueError(f"cannot be read: {error}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("is binary data, not text; give a text file saved as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _unmarked(start: bytes) -> str:
-    """UTF-16 without a mark shows by its zero bytes. A stray one does not make it so."""
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    return (
-        "utf-8"
-        if abs(even - odd) <= len(start) // 200 + (len(start) > 16)
-        else "utf-16-le"
-        if odd > even
-        else "utf-16-be"
-    )
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,15 +1,13 @@
 """Loading a config from a Python or YAML file."""
 
-import re
 import sys
 import sysconfig
 import traceback
-import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from onward.config.encoding import decode_text
+from onward.config.modules import new_module
 from onward.config.nodes import from_omegaconf
 from onward.config.overrides import apply_override
 from onward.config.secrets import refuse_hidden
@@ -23,6 +21,10 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
     "<",
 )
+_HYDRAS_KEYS = {
+    "defaults": "let Hydra compose the config, and give it to Onward: Trainer(hydra.compose(...)).train()",
+    "hydra": "remove it and set job.run_dir for the run's directory, or use Trainer(hydra.compose(...))",
+}
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> Config:
@@ -59,6 +61,9 @@ def as_config(value: Any, source: str = "the config") -> Config:
     if not isinstance(value, Mapping):
         found = "empty" if value is None else f"a {'text' if isinstance(value, str) else type(value).__name__}"
         raise ConfigError(f"{source} is {found}; it must be a Config, or a mapping with keys such as model")
+    for key, remedy in _HYDRAS_KEYS.items():
+        if key in value:
+            raise ConfigError(f"{source} has Hydra's key {key}; {remedy}")
     return Config(**{str(key): each for key, each in value.items()})
 
 
@@ -74,22 +79,12 @@ def _read_yaml(path: Path) -> Config:
     data = _read(path, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB; keep data in a file of its own")
-    try:
-        text = decode_text(data)
-    except ValueError as error:
-        raise ConfigError(f"{path} {error}") from None
-    return as_config(parse_yaml(text, str(path)), str(path))
+    return as_config(parse_yaml(data, str(path)), str(path))
 
 
 def _run_python(path: Path) -> Config:
     source, filename = _read(path), str(path.resolve())
-    # Under its own name, spawned workers and a saved config can import what it defines.
-    name = re.sub(r"\W", "_", path.stem)
-    taken = name in sys.modules and getattr(sys.modules[name], "__file__", None) != filename
-    if taken or name in sys.stdlib_module_names:
-        name += "_config"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = filename
+    module = new_module(path)
     try:
         exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
         found = vars(module).get("config")

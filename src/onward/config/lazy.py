@@ -3,14 +3,17 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from onward.config.nodes import Node, adopt, children, from_omegaconf, is_lazy, join, rebuild
+from onward.config.mandatory import is_missing, refuse_missing
+from onward.config.nodes import Node, adopt, children, from_omegaconf, is_lazy, join, rebuild, to_omegaconf, to_plain
 from onward.config.scalars import nearest
 from onward.errors import ConfigError, missing_extra, one_line
 
 DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+_CONVERSIONS = ("none", "partial", "object", "all")
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -39,16 +42,34 @@ def instantiate(node: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def build(node: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
     """`instantiate`, for a node that messages call `path`."""
+    return _build(node, path, None, args, kwargs)
+
+
+def _build(node: Any, path: str, mode: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`mode` is the `_convert_` of the nearest call above that has one."""
     if not is_lazy(node):
-        return rebuild(node, lambda key, child: build(child, join(path, key)), plain=True)
+        refuse_missing(node, path)
+        return rebuild(node, lambda key, child: _build(child, join(path, key), mode, (), {}), plain=True)
     call = Call(node, path)
     call.check(len(args), kwargs)
-    own = {key: value for key, value in node.items() if key not in DIRECTIVES and key not in kwargs}
-    positional = args or node.get("_args_", ())
-    if node.get("_recursive_", True):
-        own = {key: build(value, join(path, key)) for key, value in own.items()}
-        positional = args or build(positional, join(path, "_args_"))
-    if node.get("_partial_"):
+    mode, partial = call.convert or mode, node.get("_partial_")
+
+    def argument(key: str, given: Any) -> Any:
+        refuse_missing(given, join(path, key))
+        value = _build(given, join(path, key), mode, (), {}) if node.get("_recursive_", True) else given
+        if is_lazy(given) and value is not given:  # What a call returns is passed on as it is.
+            return value
+        if mode == "none" or (mode is None and call.wants_omegaconf(key)):
+            return to_omegaconf(value)
+        return value if mode is None else to_plain(value)
+
+    own = {
+        key: argument(key, value)
+        for key, value in node.items()
+        if key not in DIRECTIVES and key not in kwargs and not (partial and is_missing(value))
+    }
+    positional = args or [argument(f"_args_.{index}", each) for index, each in enumerate(node.get("_args_", ()))]
+    if partial:
         return functools.partial(call.target, *positional, **own, **kwargs)
     return call.target(*positional, **own, **kwargs)
 
@@ -78,6 +99,11 @@ class Call:
             raise ConfigError(f"{join(path, '_target_')} must be a class or a function, not {self.target!r}")
         if not isinstance(node.get("_args_", ()), list | tuple):
             raise ConfigError(f"{join(path, '_args_')} must be a list; write it in brackets")
+        self.convert = getattr(node.get("_convert_"), "value", node.get("_convert_"))  # Hydra has an enum for it.
+        if self.convert not in (None, *_CONVERSIONS):
+            raise ConfigError(
+                f"{join(path, '_convert_')} must be one of {', '.join(_CONVERSIONS)}, not {self.convert!r}"
+            )
         self.name: str = getattr(self.target, "__name__", type(self.target).__name__)
         try:
             parameters = list(inspect.signature(self.target).parameters.values())
@@ -89,6 +115,13 @@ class Call:
 
     def accepts(self, key: object) -> bool:
         return key in self.named or key in DIRECTIVES or (self.takes_anything and isinstance(key, str))
+
+    def wants_omegaconf(self, key: str) -> bool:
+        """Whether the argument is annotated to take one of OmegaConf's containers, and no plain one."""
+        annotation = str(self.named[key].annotation) if key in self.named else ""
+        return bool(re.search(r"\b(Dict|List)Config\b", annotation)) and not re.search(
+            r"\b([Dd]ict|[Ll]ist)\b", annotation
+        )
 
     def check_key(self, key: object) -> None:
         if not self.accepts(key):

@@ -1,5 +1,6 @@
 """The dicts and lists inside a config: editable by attribute until they are frozen."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -126,8 +127,32 @@ def from_omegaconf(value: Any) -> Any:
         return value
     try:
         return omegaconf.OmegaConf.to_container(value, resolve=True)
-    except omegaconf.errors.InterpolationKeyError:  # It may point at a key of the config that it joins.
+    except omegaconf.errors.InterpolationResolutionError:  # The config that it joins may have what is missing.
         return omegaconf.OmegaConf.to_container(value, resolve=False)
+
+
+def to_omegaconf(value: Any) -> Any:
+    """A mapping or a list as OmegaConf's; any other value as it is."""
+    if not (is_mapping(value) or (is_sequence(value) and isinstance(value, list))):
+        return value
+    from omegaconf import OmegaConf  # Slow to import, and most configs do without.
+
+    def escaped(_: object, each: Any) -> Any:
+        return escape_references(each) if isinstance(each, str) else rebuild(each, escaped, plain=True)
+
+    return OmegaConf.create(escaped(None, value), flags={"allow_objects": True})
+
+
+def to_plain(value: Any) -> Any:
+    """A config's own mappings and lists as Python's."""
+    if not isinstance(value, Node | Items):
+        return value
+    return rebuild(value, lambda _, child: to_plain(child), plain=True)
+
+
+def escape_references(text: str) -> str:
+    """OmegaConf halves the backslashes before `${`, and an odd one makes it plain text."""
+    return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
 
 
 def freeze(value: Any) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from onward.config.describe import pretty
 from onward.config.lazy import Call
+from onward.config.mandatory import is_missing
 from onward.config.nodes import MAX_DEPTH, Items, Node, is_lazy, join
 from onward.config.scalars import Text, guess, kinds_of, nearest
-from onward.config.section import Section
+from onward.config.section import Section, is_pending
 from onward.config.yaml_text import parse_yaml
 from onward.errors import ConfigError
 from onward.secrets.redaction import redact_command, remember
@@ -22,8 +23,10 @@ def apply_override(config: Section, override: str) -> None:
         raise ConfigError(f"cannot read the override {override!r}; write key=value, +key=value or ~key")
     if len(keys) > MAX_DEPTH:
         raise ConfigError(f"the override of {'.'.join(keys[:3])}... nests deeper than {MAX_DEPTH} levels; flatten it")
-    if any("\ud800" <= each <= "\udfff" for each in override):  # So Python passes on bytes that it cannot decode.
-        raise ConfigError(f"the override {override!r} is not valid Unicode; set the terminal and the locale to UTF-8")
+    try:
+        override.encode()
+    except UnicodeError as error:
+        raise ConfigError(f"cannot read the override {override!r}: {error}; set the locale to UTF-8") from None
     parent: Any = config
     for depth, name in enumerate(keys):
         above = ".".join(keys[:depth])
@@ -33,7 +36,7 @@ def apply_override(config: Section, override: str) -> None:
         child = _get(parent, key)
         if isinstance(child, tuple):
             _put(parent, key, Items(child))
-        elif child is None and action == "+":
+        elif (child is None and action == "+") or is_missing(child):
             _put(parent, key, Node())
         parent = _get(parent, key)
     if action == "~":
@@ -93,7 +96,7 @@ def _value(text: str, parent: Any, key: Any, path: str) -> Any:
     like = old.like if isinstance(old, Text) else type(old) if type(old) in (bool, int, float, str) else None
     if isinstance(old, Text) and like is None and type(guess(old)) in (bool, int, float):
         like = type(guess(old))
-    if isinstance(old, str) and "${" in old:
+    if is_pending(old):
         like = None
     wants_text = like is str
     if isinstance(parent, Section):

@@ -1,8 +1,10 @@
 """Filling in `${...}`, and reading typed text now that its destination is known."""
 
+import re
 from typing import Any
 
 from onward.config.lazy import Call
+from onward.config.mandatory import require_values
 from onward.config.nodes import Items, Node, children, is_lazy, is_mapping, is_sequence, join, rebuild
 from onward.config.references import check_references
 from onward.config.scalars import Text, is_needlessly_quoted, read_argument
@@ -13,9 +15,19 @@ from onward.errors import ConfigError
 # Where the length is given in epochs, a scheduler keeps this until the data tells how many iterations those are.
 LENGTH = "${trainer.max_iter}"
 
+# By what OmegaConf says.
+_REMEDIES = {
+    r"type now\b": "a name with the time in it would never resume, so date the run with job.append_datetime=true",
+    r"type hydra\b|HydraConfig": "that needs @hydra.main; the run's directory is job.run_dir, or ctx.run_dir in code",
+    "interpolation type": "register it with OmegaConf.register_new_resolver, in a Python config",
+    "Environment variable": "set it, or give a default as in ${oc.env:NAME,default}",
+    "": "point ${...} at an existing key, or write \\${ for the characters themselves",
+}
+
 
 def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
     remember_secrets(tree)
+    tree = {key: require_values(value, key) for key, value in tree.items()}
     if interpolate and _has_interpolation(tree):
         tree = _interpolate(tree)
         remember_secrets(tree)
@@ -102,9 +114,8 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
         root = OmegaConf.create(_box(None, tree), flags={"allow_objects": True})
         return {key: fill(value, root, key, key == "scheduler") for key, value in tree.items()}
     except OmegaConfBaseException as error:
-        raise ConfigError(
-            f"cannot fill in {error.full_key}: {str(error).splitlines()[0]}; "
-            "point ${...} at an existing key, or write \\${ for the characters themselves"
-        ) from None
+        cause = str(error).splitlines()[0]
+        remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause))
+        raise ConfigError(f"cannot fill in {error.full_key}: {cause}; {remedy}") from None
     except RecursionError:
         raise ConfigError("the config's ${...} form a circle or go too deep; remove some of them") from None

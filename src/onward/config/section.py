@@ -10,6 +10,7 @@ import attrs
 
 from onward.config import nodes
 from onward.config.foreign import equivalent_of
+from onward.config.mandatory import is_missing
 from onward.config.nodes import UnknownKeyError, adopt, is_mapping, is_sequence, join, rebuild, refuse_change
 from onward.config.scalars import Text, convert, kinds_of, nearest
 from onward.config.units import format_duration
@@ -53,6 +54,11 @@ def section(cls: type[_S]) -> type[_S]:
 
 def interpolates(value: object) -> bool:
     return isinstance(value, str) and "${" in value
+
+
+def is_pending(value: object) -> bool:
+    """Whether it only stands for a value, which cannot be checked yet."""
+    return interpolates(value) or is_missing(value)
 
 
 class Section:
@@ -118,7 +124,7 @@ class Section:
 
     def _checked(self, name: str, value: Any) -> Any:
         field = self._field(name)
-        if interpolates(value) and not self._resolved:
+        if is_pending(value) and not self._resolved:
             return value
         try:
             value = _as_annotated(adopt(value), field.type)
@@ -191,7 +197,7 @@ def _as_annotated(value: Any, annotation: Any) -> Any:
         (each for each in (annotation, *typing.get_args(annotation)) if typing.get_origin(each) is list), None
     )
     if listed is not None and is_sequence(value):
-        return nodes.Items(each if interpolates(each) else convert(each, typing.get_args(listed)) for each in value)
+        return nodes.Items(each if is_pending(each) else convert(each, typing.get_args(listed)) for each in value)
     if listed is annotation:
         items = [] if absent else [value] if not isinstance(value, str) else [Text(each) for each in value.split(",")]
         return _as_annotated(items, annotation)

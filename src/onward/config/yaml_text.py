@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from onward.config.describe import UNSAVED
-from onward.config.nodes import MAX_DEPTH, MAX_VALUES, Items, Node, join, weight_of
+from onward.config.nodes import MAX_DEPTH, MAX_VALUES, Items, Node, escape_references, join, weight_of
 from onward.config.scalars import Text, guess
 from onward.errors import ConfigError
 
@@ -15,53 +15,38 @@ MAX_BYTES = 1 << 20
 _UNTAGGED = "untagged"
 _TAGS = {_UNTAGGED, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
 
-_NO_BREAK = "\xa0"
-_NO_BREAK_REMEDY = "it has a no-break space, as text from a web page does; type a plain one"
-# What a line that YAML refuses may hold, and the way out.
-_SLIPS = {
-    r"^\s*```": "remove Markdown's code fence",
-    r"^ *\t": "it is indented with a tab; use spaces",
-    _NO_BREAK: _NO_BREAK_REMEDY,
-    r"[\[{,:] *\$\{": "within brackets or braces, put ${...} in quotes",
-}
 
-
-class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+class _Loader(yaml.CBaseLoader):
     """Guesses no scalar's type, so a tag on one is always the user's own."""
 
-    DEFAULT_SCALAR_TAG = _UNTAGGED
+    DEFAULT_SCALAR_TAG = _UNTAGGED  # type: ignore[misc]
 
 
-def parse_yaml(text: str, source: str, depth: int = 0) -> Any:
+def parse_yaml(text: str | bytes, source: str, depth: int = 0) -> Any:
     """`depth` is the number of levels that will lie above it."""
     try:
         _check_limits(text, source, depth)
         root = yaml.compose(text, Loader=_Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        if "nesting depth" in problem:  # libyaml reads ahead, and can meet its own limit first.
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(
+            f"{source} cannot be read at byte {error.position}: {error.reason}; save it as UTF-8"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and can meet its own limit first.
             raise _too_deep(source) from None
-        where = f"{source}, line {mark.line + 1}" if mark else source
-        raise ConfigError(f"{where} is not valid YAML: {problem}; {_remedy(text, mark)}") from None
-    except UnicodeError:
-        raise ConfigError(f"{source} is not valid Unicode; save it as UTF-8") from None
+        where = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
+        raise ConfigError(
+            f"{where} is not valid YAML: {error.problem}; "
+            "use plain spaces and no tabs, and within brackets or braces put ${...} in quotes"
+        ) from None
     return None if root is None else _convert(root, source, "")
-
-
-def _remedy(text: str, mark: Any) -> str:
-    lines = text.splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
-    if len(lines) > 1 and f":{_NO_BREAK}" in lines[0]:  # YAML stumbles only on the next line.
-        return f"see line {mark.line}: {_NO_BREAK_REMEDY}"
-    found = (remedy for slip, remedy in _SLIPS.items() if lines and re.search(slip, lines[-1]))
-    return next(found, "check indentation and quotes")
 
 
 def _too_deep(source: str) -> ConfigError:
     return ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels; flatten it")
 
 
-def _check_limits(text: str, source: str, depth: int) -> None:
+def _check_limits(text: str | bytes, source: str, depth: int) -> None:
     """Measure the document from its events, before anything is built or any alias expanded."""
     values = 0
     anchors: dict[str | None, tuple[int, int]] = {}  # The values and the levels behind each.
@@ -128,8 +113,9 @@ def _convert(node: Any, source: str, path: str) -> Any:
 def _text_of(node: Any, source: str) -> str:
     """YAML takes a no-break space for a letter, which would make text of a number, or move a key up a level."""
     text: str = node.value
-    if not node.style and text != text.strip(_NO_BREAK):
-        raise ConfigError(f"{source}, line {node.start_mark.line + 1}: {_NO_BREAK_REMEDY}")
+    if not node.style and text != text.strip("\xa0"):
+        where = f"{source}, line {node.start_mark.line + 1}"
+        raise ConfigError(f"{where}: it has a no-break space, as text from a web page does; type a plain one")
     return text
 
 
@@ -146,8 +132,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    # OmegaConf halves the backslashes before `${`, and an odd one makes it plain text.
-    return _represent_key(dumper, re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text))
+    return _represent_key(dumper, escape_references(text))
 
 
 def _represent_key(dumper: _Dumper, text: str) -> yaml.ScalarNode:
