@@ -16,17 +16,27 @@ _PEFT_FILE = "adapter_model.safetensors"
 _ADAPTER_NAME = re.compile(r"(?:\.modules_to_save)?\.default(\.|$)")
 
 
-def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool, trainable: bool) -> list[str]:
-    """Returns the keys that were left out because they hold no plain tensor."""
-    parts = read_state(checkpoint, torch.device("cpu"), only=("model", "frozen", "trainable", *["ema"] * ema))
+def export_weights(
+    checkpoint: Checkpoint, destination: Path, ema: bool | None, trainable: bool
+) -> tuple[bool, list[str]]:
+    """Without `ema`, the weights as they were scored: the average if there is one, in the model's own types.
+
+    Returns whether it was the average, and the keys that were left out because they hold no plain tensor.
+    """
+    parts = read_state(
+        checkpoint, torch.device("cpu"), only=("model", "frozen", "trainable", *["ema"] * (ema is not False))
+    )
+    as_scored, ema = ema is None, bool(parts["ema"]) if ema is None else ema
     if ema and not parts["ema"]:
         raise RefusedError(f"the checkpoint of iteration {checkpoint.iteration} has no EMA; leave out --ema")
     state = parts["model"] | (parts["ema"]["weights"] if ema else {})
     wanted = {*(parts["ema"]["weights"] if ema else ()), *(parts["trainable"] if trainable else ())}
     if strangers := sorted(wanted - parts["model"].keys()):
         raise RefusedError(
-            f"the model's state_dict has another name for {strangers[0]}; export without --ema and --trainable"
+            f"the model's state_dict has another name for {strangers[0]}; export with --no-ema, and without --trainable"
         )
+    if as_scored:
+        state |= {key: state[key].to(parts["model"][key].dtype) for key in wanted}
     if trainable:
         state = {key: value for key, value in state.items() if key in parts["trainable"]}
     elif parts["frozen"]:
@@ -55,4 +65,4 @@ def export_weights(checkpoint: Checkpoint, destination: Path, ema: bool, trainab
             scratch.unlink()
         reason = getattr(error, "strerror", error)
         raise RefusedError(f"cannot write {destination}: {reason}; choose another path") from None
-    return [key for key in state if key not in tensors]
+    return ema, [key for key in state if key not in tensors]

@@ -23,7 +23,7 @@ from onward.shards import is_cut, is_first_copy, local
 SHARED = "state.json"
 _OWN_OPTIMIZERS = "own_optimizers"  # Those whose state differs by rank. The first rank's are the shared ones.
 # These are read to the CPU: a GPU has no room for a second set.
-_LARGE = ("model", "buffers", "ema", "optimizers")
+_LARGE = ("model", "buffers", "ema", "optimizers", "moved_models", "own_moved_models")
 _FILES = re.compile(r"state\.json|rank\d+\.json|tensors\.json|tensors-\d+\.bin")
 
 

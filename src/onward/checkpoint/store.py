@@ -30,6 +30,7 @@ class Store:
         """`remote` is the run's mirror, if that could be listed."""
         self.folder, self._config, self._remote = folder, config, remote
         self.damaged_in_bucket: set[str] = set()
+        self.finals: set[int] = set()  # Iterations at which the run had finished, and that no manifest may name yet.
         self._local = list_checkpoints(folder)
         self._elsewhere = remote.checkpoints(folder) if remote else []  # They count for names and ranking too.
         self._planned: Checkpoint | None = None
@@ -46,6 +47,11 @@ class Store:
     def local(self) -> list[Checkpoint]:
         with self._lock:
             return self._local[:]
+
+    def move_to(self, folder: Path) -> None:
+        """The run is there now, without its mirror."""
+        with self._lock:
+            self.folder, self._local, self._elsewhere, self._planned = folder, list_checkpoints(folder), [], None
 
     def newest_good(self) -> Checkpoint:
         """It is downloaded if need be. Nothing else changes, so that a launch can still be refused."""
@@ -109,13 +115,13 @@ class Store:
         with self._lock:
             return sorted({*self._local, *self._elsewhere, *filter(None, [self._planned])})
 
-    def would_rank(self, score: float) -> bool:
-        return retention.would_rank(score, self._known(), self._config)
+    def would_rank(self, score: float, generation: int) -> bool:
+        return retention.would_rank(score, generation, self._known(), self._config)
 
     def plan(
-        self, iteration: int, attempt: int, metrics: dict[str, float], permanent: bool, skipping: bool = False
+        self, iteration: int, attempt: int, metrics: dict[str, float], permanent: bool, **facts: Any
     ) -> Checkpoint:
-        """The checkpoint that is to be committed next. It counts for the ranking from now on."""
+        """The checkpoint that is to be committed next, with `facts` in its manifest. It is ranked from now on."""
         earlier = [each for each in self._known() if each.iteration == iteration]
         manifest = {
             "format": FORMAT,
@@ -123,7 +129,8 @@ class Store:
             "attempt": attempt,
             "saved_at": time.time(),
             "permanent": permanent or any(each.manifest.get("permanent") for each in earlier),
-            "skipping": skipping,
+            "finals": sorted(self.finals | retention.finals_of(self._known())),
+            **facts,
             "metrics": metrics,
             "monitor": self._config.monitor,
             "mode": self._config.mode,
@@ -136,7 +143,8 @@ class Store:
         """`write` fills a folder durably, and returns its part of the manifest."""
         scratch = planned.path.with_suffix(PARTIAL)
         try:
-            scratch.mkdir(parents=True)
+            self.folder.mkdir(exist_ok=True)
+            scratch.mkdir()
             manifest = seal({**planned.manifest, **write(scratch)})
             write_durably(scratch / MANIFEST, json.dumps(manifest, indent=1).encode())
             sync_directory(scratch)

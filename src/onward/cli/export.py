@@ -17,7 +17,9 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT.safetensors", help="The file to write.", readable=False)],
     best: Annotated[bool, typer.Option("--best", help="From the best checkpoint, not the newest.")] = False,
     iteration: Annotated[int | None, typer.Option(metavar="N", help="From that iteration's checkpoint.")] = None,
-    ema: Annotated[bool, typer.Option("--ema", help="The averaged weights.")] = False,
+    ema: Annotated[
+        bool | None, typer.Option("--ema/--no-ema", help="The averaged weights, or not. Unset, those that were scored.")
+    ] = None,
     trainable: Annotated[bool, typer.Option("--trainable", help="Only the parameters that were trained.")] = False,
 ) -> None:
     """Write a checkpoint's weights under the model's own key names."""
@@ -33,10 +35,11 @@ def export(
 
         from onward.checkpoint.export import export_weights
 
-        if left_out := export_weights(checkpoint, out, ema, trainable):
+        ema, left_out = export_weights(checkpoint, out, ema, trainable)
+        if left_out:
             _warn(f"left out {', '.join(left_out)}, which safetensors cannot hold")
     print(
-        printable(f"wrote the {'EMA' if ema else 'weights'} of iteration {checkpoint.iteration} to {out}"),
+        printable(f"wrote the {'averaged weights' if ema else 'weights'} of iteration {checkpoint.iteration} to {out}"),
         file=sys.stderr,
     )
 

@@ -1,6 +1,7 @@
 """From a command line's CONFIG and overrides to a checked trainer."""
 
 import contextlib
+import glob
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,14 +20,14 @@ if TYPE_CHECKING:
 
 def load_trainer(name: str, overrides: list[str], launch: Launch, trains: bool = True) -> "Trainer":
     imports = [(launch.started, clock())]
-    config, code_dir = _load(name, overrides, imports)
+    config, launch = _load(name, overrides, imports, launch)
     with _importing(imports):
         from onward.train.trainer import Trainer
 
         if trains:
             import_module("torch._dynamo")  # As each optimizer does.
     trainer = Trainer(config)
-    trainer._launch = replace(launch, code_dir=code_dir, imports=tuple(imports))
+    trainer._launch = replace(launch, imports=tuple(imports))
     return trainer
 
 
@@ -34,6 +35,7 @@ def check_config(name: str, overrides: list[str], ranks: int | None) -> "Config"
     """As far as that can be done without building anything."""
     with contextlib.redirect_stdout(sys.stderr):
         config = load_trainer(name, overrides, Launch(clock()), trains=False).config
+    config._check_length()
     if ranks is not None:
         from onward.parallel.shape import Shape
 
@@ -49,8 +51,7 @@ def _importing(stretches: list[tuple[int, int]]) -> Iterator[None]:
     stretches.append((began, clock()))
 
 
-def _load(name: str, overrides: list[str], imports: list[tuple[int, int]]) -> tuple["Config", Path]:
-    """The config, and the directory whose git commit describes the code."""
+def _load(name: str, overrides: list[str], imports: list[tuple[int, int]], launch: Launch) -> tuple["Config", Launch]:
     from onward import recipes
     from onward.config.files import finish, load_config
 
@@ -58,22 +59,44 @@ def _load(name: str, overrides: list[str], imports: list[tuple[int, int]]) -> tu
     if not path.suffix and not path.is_file():
         with _importing(imports):
             config = recipes.make_config(name)
-        return finish(config, name, overrides), Path.cwd()
+        return finish(config, name, overrides), launch
     if "" not in sys.path:  # As under `python -m`, a config can import the project that it is run from.
         sys.path.append(str(Path.cwd()))
-    if path.is_file():
-        with _importing(imports):
-            from onward.data.seeds import seed_plainly
-        seed_plainly(_seed_in(overrides))  # The file may build ready-made objects.
+    if not path.is_file():
+        return load_config(path, overrides), launch
+    with _importing(imports):
+        from onward.data.seeds import manual_seed, seed_plainly
+    seed_plainly(seed := _seed_in(overrides))  # The file may build ready-made objects.
     expect_users_objects()
     config = load_config(path, overrides)
-    if hasattr(config.model, "parameters") and config.trainer.seed != _seed_in(overrides):
-        print(
-            f"warning: the ready-made model was built before trainer.seed={config.trainer.seed} was known, so its "
-            "first weights ignore it; make it a LazyCall, or give the seed on the command line",
-            file=sys.stderr,
-        )
-    return config, path.absolute().parent
+    if config.trainer.seed != seed == manual_seed() and _has_ready_made_model(config) and not _began_without(config):
+        seed_plainly(config.trainer.seed)  # It is in the file, and known only now.
+        config, launch = load_config(path, overrides), replace(launch, file_seed=config.trainer.seed)
+    return config, replace(
+        launch, code_dir=path.absolute().parent, source=str(path.resolve()), script_seed=manual_seed()
+    )
+
+
+def _has_ready_made_model(config: "Config") -> bool:
+    from onward.config.nodes import children
+
+    nodes = [config.model]
+    for node in nodes:
+        nodes += [child for _, child in children(node)]
+    return any(hasattr(node, "parameters") and not isinstance(node, type) for node in nodes)
+
+
+def _began_without(config: "Config") -> bool:
+    """Whether the run has trained on ready-made data that the file's own seed did not reach, and must keep that."""
+    from onward.config.locations import run_path
+    from onward.runs.directory import MARKER, Run
+    from onward.train.dating import is_dated
+
+    path = run_path(config.job)
+    places = sorted(path.parent.glob(f"*{glob.escape(path.name)}*"))[-1:] if is_dated(config.job) else [path]
+    runs = [Run(each) for each in places if (each / MARKER).exists() and config.job.resume != "never"]
+    records = [each.record for run in runs for each in run.attempts() if each.record.get("has_saved")]
+    return any(each.get("file_seed", _seed_in(each.get("command", []))) != config.trainer.seed for each in records[-1:])
 
 
 def _seed_in(overrides: list[str]) -> int:

@@ -44,7 +44,7 @@ def load_config(path: Path, overrides: Iterable[str] = ()) -> Config:
 
 def finish(config: Config, name: str, overrides: Iterable[str]) -> Config:
     """Apply overrides to a copy of the config, and name the job unless it has a name."""
-    config = type(config)(**config.to_dict())
+    config = type(config)(**config.to_dict())._as_given_in(config)
     for override in overrides:
         apply_override(config, override)
     if isinstance(config.job, str):  # The whole section is a `${...}`.

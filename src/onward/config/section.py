@@ -1,8 +1,9 @@
 """What every typed section of a config can do: check its fields, freeze, and show itself."""
 
+import copy
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -65,12 +66,14 @@ class Section:
     _path: ClassVar[str]
     _frozen = False
     _resolved = False  # Once resolved, `${` in a value is only text.
+    _given: frozenset[str] = frozenset()  # The fields that the user has set, though perhaps to their defaults.
 
     def __init__(self, /, **values: Any) -> None:
         for name, value in values.items():
             self._field(name, () if name in self._fields() else _first_keys(value))
         for name in self._fields():
             setattr(self, name, values[name] if name in values else self._default(name))
+        vars(self)["_given"] = frozenset(values)
 
     @classmethod
     def _fields(cls) -> dict[str, "attrs.Attribute[Any]"]:
@@ -120,7 +123,7 @@ class Section:
         def __setattr__(self, name: str, value: Any) -> None:
             if self._frozen:
                 refuse_change(join(self._path, name))
-            vars(self)[name] = self._checked(name, value)
+            vars(self).update({name: self._checked(name, value), "_given": self._given | {name}})
 
     def _checked(self, name: str, value: Any) -> Any:
         field = self._field(name)
@@ -149,6 +152,28 @@ class Section:
             else:
                 setattr(made, name, value)
         return made
+
+    def _given_paths(self) -> set[str]:
+        inner = {path for _, value in self._items() if isinstance(value, Section) for path in value._given_paths()}
+        return inner | {join(self._path, name) for name in self._given if not isinstance(getattr(self, name), Section)}
+
+    def _as_given_in(self, original: "Section") -> Self:
+        """For a copy that was made field by field."""
+        vars(self)["_given"] = original._given
+        for name, value in self._items():
+            if isinstance(value, Section) and isinstance(source := getattr(original, name), Section):
+                value._as_given_in(source)
+        return self
+
+    def _with(self, settings: Mapping[str, Any]) -> Self:
+        """A frozen copy, with other values at these dotted paths."""
+        changed = copy.copy(self)
+        for path, value in settings.items():
+            name, _, rest = path.partition(".")
+            setattr(changed, name, getattr(changed, name)._with({rest: value}) if rest else value)
+        vars(changed)["_given"] = self._given
+        changed.freeze()
+        return changed
 
     def _tree(self) -> dict[str, Any]:
         return {name: value._tree() if isinstance(value, Section) else value for name, value in self._items()}

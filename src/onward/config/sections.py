@@ -177,8 +177,8 @@ class CheckpointConfig(Section):
     """Save at this period, and keep those checkpoints for good."""
     monitor: str = setting("val_loss")
     """The logged key that ranks checkpoints. Early stopping and `ReduceLROnPlateau` watch it too."""
-    mode: Literal["min", "max"] = setting("min")
-    """Whether the lowest or the highest value of `monitor` is the best."""
+    mode: Literal["min", "max", None] = setting(None)
+    """Whether the lowest or the highest `monitor` is best. Needed unless that is a loss, or its metric says."""
     save_top_k: int = setting(1, at_least(-1))
     """How many of the best checkpoints to keep; -1 keeps all that have a score."""
     keep_local: bool = setting(True)
@@ -237,7 +237,7 @@ class Config(Section):
     model: Any = setting(None)
     """The `torch.nn.Module` to train. Required."""
     frozen_models: dict[str, Any] = setting(dict)
-    """Names, each with a module that is placed on the device, kept in eval mode and never saved."""
+    """Names, each with a module that is placed on the device, kept in eval mode, and saved only if it changes."""
     step: Any = setting(None)
     """A function `step(model, batch)` that returns the loss. Unset, the model's own step or loss is used."""
     optimizer: Any = setting(None)
@@ -267,10 +267,17 @@ class Config(Section):
 
     def validate(self) -> None:
         """Raise `ConfigError` for anything that can be seen to be wrong without building it."""
+        self._check_fields()
+        self._check_length()
+
+    def _check_length(self) -> None:
+        trainer = resolve(self).trainer
+        if trainer.max_iter is None and trainer.max_epochs is None:
+            raise ConfigError("the run has no length; set trainer.max_iter or trainer.max_epochs")
+
+    def _check_fields(self) -> None:
         config = resolve(self)
         check_calls(config._tree(), "")
-        if config.trainer.max_iter is None and config.trainer.max_epochs is None:
-            raise ConfigError("the run has no length; set trainer.max_iter or trainer.max_epochs")
         if config.trainer.max_epochs == float("inf"):
             raise ConfigError("trainer.max_epochs must be finite; remove it, and set trainer.max_iter")
         if config.job.name is None and config.job.run_dir is None:
@@ -310,4 +317,4 @@ def _check_checkpoint(config: CheckpointConfig, job: JobConfig) -> None:
 
 def resolve(config: Config) -> Config:
     """A copy with every `${...}` filled in and everything that the user typed read as its type."""
-    return Config._from_resolved(resolve_tree(config._tree(), interpolate=not config._resolved))
+    return Config._from_resolved(resolve_tree(config._tree(), interpolate=not config._resolved))._as_given_in(config)

@@ -143,7 +143,7 @@ class TrainerConfig(Section):
     scheduler_interval: Literal["iteration", "epoch", "validation", None] = setting(None)
     """When to step a scheduler that is not one of Onward's. Such a scheduler needs it."""
     seed: int = setting(0, at_least(0))
-    """The seed from which first weights, the order of the data and all other randomness are derived."""
+    """The source of all randomness. Unset, it is that of a `torch.manual_seed` in the script or config file, or 0."""
     max_bad_samples: int = setting(0, at_least(0))
     """How many unreadable samples may be left out. The log names each, and one more ends the run."""
     trust_stream_state: bool = setting(False)

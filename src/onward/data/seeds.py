@@ -13,7 +13,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from onward.device.generators import seed_gpu, torch_generators_kept
+from onward.device.generators import gpu_generators_kept, seed_gpu, torch_generators_kept
 
 _MASK = 0xFFFFFFFF  # The CPU generator keeps 32 bits of a seed.
 _seed_python = super(random.Random, random._inst).seed  # What `random.seed` ends in, after its checks of the type.
@@ -74,3 +74,15 @@ def undisturbed() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def callers_generators_kept() -> Iterator[None]:
+    """As `undisturbed`, round a whole attempt, which may be the first to use a GPU."""
+    with gpu_generators_kept(), undisturbed():
+        yield
+
+
+def manual_seed() -> int | None:
+    """What `torch.manual_seed` was last given. A seed that torch takes by itself has more bits."""
+    return seed if (seed := torch.initial_seed()) <= _MASK else None

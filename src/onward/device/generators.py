@@ -41,3 +41,17 @@ def torch_generators_kept() -> contextlib.AbstractContextManager[None]:
         [torch.cuda.current_device()] if has_gpu() else []
     )
     return kept
+
+
+@contextlib.contextmanager
+def gpu_generators_kept() -> Iterator[None]:
+    """Those of a CUDA that has yet to start get the CPU's seed afterwards."""
+    states = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    device = torch.cuda.current_device() if states else None
+    try:
+        yield
+    finally:
+        if device is None:
+            torch.cuda.manual_seed_all(torch.initial_seed())
+        else:
+            torch.cuda.set_rng_state(states[0], device)

@@ -72,6 +72,18 @@ class Updater:
         finally:
             self._evaluating = False
 
+    def finish(self) -> None:
+        """Leave the model with the weights that `evaluating` would give it."""
+        with torch.no_grad():
+            for optimizer in self._with_modes:
+                optimizer.eval()
+        self._with_modes = []
+
+    def forget_scores(self) -> None:
+        """The scores to come cannot be compared with those that the schedulers have seen."""
+        for plateau in (each for schedule in self._scheduled for each in schedule.plateaus):
+            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
+
     def _with_gradients(self) -> list[nn.Parameter]:
         """Each once, though a tied one may be in its group twice."""
         found = {}

@@ -26,6 +26,7 @@ EndReason = Literal[
 # After these the state was in the program's hands; after any other, unsaved work is gone.
 CLEAN_ENDS = frozenset({"finished", "time_limit", "signal", "requested", "exited"})
 FAILURES = frozenset({"error", "crashed", "hung"})
+CONFIG_FILE = "config.yaml"
 PEER_DIED = "another rank has died"
 
 # The fields that are computed with. One that holds anything else counts as never written.
@@ -33,8 +34,12 @@ _FIELDS: dict[str, Check] = {
     **dict.fromkeys(("launched_at", "mirrored_at", "up_sec"), is_seconds),
     **dict.fromkeys(("save_sec", "save_cost_sec", "iteration_sec"), optional(is_seconds)),
     **dict.fromkeys(("start_iteration", "micro_batches", "threads"), is_whole),
+    **dict.fromkeys(("script_seed", "file_seed"), optional(is_whole)),
+    "command": lambda words: isinstance(words, list),
     **dict.fromkeys(("global_batch_size", "batch_size", "grad_accum_iter"), optional(is_whole)),
-    **dict.fromkeys(("host", "device", "device_name", "mirror", "end_reason", "end_detail"), optional(is_text)),
+    **dict.fromkeys(
+        ("host", "device", "device_name", "mirror", "source", "end_reason", "end_detail"), optional(is_text)
+    ),
 }
 
 _writing = threading.Lock()  # The thread that saves updates the record too.
@@ -68,6 +73,11 @@ class Attempt:
     @property
     def number(self) -> int:
         return int(self.path.name)
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether it got as far as its loop."""
+        return "start_iteration" in self.record
 
     @property
     def end_reason(self) -> str | None:

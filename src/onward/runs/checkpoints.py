@@ -35,6 +35,8 @@ _has_format_1 = with_fields(
         "metrics": mapping_of(is_number),
         "monitor": is_text,
         "mode": lambda mode: mode in ("min", "max"),
+        "generation": lambda number: number is None or is_whole(number),
+        "finals": lambda listed: listed is None or (isinstance(listed, list) and all(map(is_whole, listed))),
     }
 )
 
@@ -55,7 +57,7 @@ def seal(manifest: dict[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True, order=True)
 class Checkpoint:
     iteration: int
-    revision: int  # An iteration is saved twice when a stop cut off its validation.
+    revision: int  # An iteration is saved again if it is scored later, or if a callback changes its weights at the end.
     path: Path
 
     @classmethod
@@ -83,6 +85,11 @@ class Checkpoint:
     def metrics(self) -> dict[str, float]:
         """The finite values that were measured at this very iteration."""
         return dict(self.manifest.get("metrics", {}))
+
+    @property
+    def generation(self) -> int:
+        """How often the run's validation data had changed. Only the scores of one generation can be compared."""
+        return int(self.manifest.get("generation") or 0)
 
     @property
     def size_bytes(self) -> int:
@@ -132,7 +139,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted(filter(None, map(Checkpoint.at, folder.glob("iter_*"))))
 
 
-def ranked(checkpoints: Iterable[Checkpoint], monitor: str, mode: str) -> list[Checkpoint]:
+def ranked(checkpoints: Iterable[Checkpoint], monitor: str, mode: str | None) -> list[Checkpoint]:
     """Those that have a score, best first. Of equals, the earlier wins."""
     sign = 1 if mode == "min" else -1
     scored = [each for each in checkpoints if monitor in each.metrics]
@@ -140,7 +147,8 @@ def ranked(checkpoints: Iterable[Checkpoint], monitor: str, mode: str) -> list[C
 
 
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The best by the metric that the run monitored last."""
+    """The best by the metric that the run monitored last, on the data that it validated on last."""
     newest = next((each.manifest for each in reversed(checkpoints) if each.manifest), None)
-    ranking = ranked(checkpoints, newest["monitor"], newest["mode"]) if newest else []
+    comparable = [each for each in checkpoints if newest and each.generation == (newest.get("generation") or 0)]
+    ranking = ranked(comparable, newest["monitor"], newest["mode"]) if newest else []
     return ranking[0] if ranking else None

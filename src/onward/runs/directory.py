@@ -139,6 +139,15 @@ class Claim:
             self._lock.release()
             raise
 
+    def move_to(self, path: Path, remade: bool) -> None:
+        """The run's directory has been renamed, or made again."""
+        self.run, self.attempt.path, self._made = Run(path), path / "attempts" / self.attempt.path.name, []
+        if remade:
+            self._lock.release()
+            self._lock = RunLock(path / LOCK)
+            self.attempt.path.mkdir(parents=True, exist_ok=True)
+            self.attempt.update()
+
     def withdraw(self) -> None:
         """Remove every trace of this launch, and the run itself if the launch created it."""
         self.attempt.discard()
@@ -164,6 +173,9 @@ class Seat:
         self.run = Run(attempt.parents[1])
         self.earlier = [each for each in self.run.attempts() if each.number < int(attempt.name)]
         self.attempt = Attempt(attempt, {}, read_only=True)
+
+    def move_to(self, path: Path, remade: bool) -> None:
+        self.run, self.attempt.path = Run(path), path / "attempts" / self.attempt.path.name
 
     def withdraw(self) -> None:
         pass

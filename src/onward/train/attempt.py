@@ -18,12 +18,19 @@ from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe, differences
 from onward.config.sections import Config, TrainerConfig
 from onward.config.units import format_duration, parse_duration
-from onward.config.yaml_text import dump_yaml
 from onward.device.choice import choose_device
 from onward.device.determinism import naming_exceptions
 from onward.device.inspection import gpu_clock
 from onward.device.settings import configured_torch, describe_device, device_name
-from onward.errors import ConfigError, LastingError, OnwardError, PeerError, RefusedError, one_line, peer_is_gone
+from onward.errors import (
+    ConfigError,
+    LastingError,
+    OnwardError,
+    PeerError,
+    RefusedError,
+    one_line,
+    peer_is_gone,
+)
 from onward.parallel.choice import make_layout
 from onward.parallel.world import World, join
 from onward.runs.attempts import CLEAN_ENDS, PEER_DIED, EndReason
@@ -32,6 +39,7 @@ from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
 from onward.telemetry.standard import Application, Pause
 from onward.train.compiling import watching_compilations
+from onward.train.finishing import fire_run_finished
 from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
 from onward.train.launch import Launch, Pin
@@ -41,7 +49,7 @@ from onward.train.loop import Loop
 from onward.train.profiling import profiling
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
 from onward.train.remedies import naming_remedies
-from onward.train.resuming import CONFIG_FILE, find_checkpoint, last_trained, resume, warm_start
+from onward.train.resuming import find_checkpoint, last_trained, resume, warm_start
 from onward.train.saving import Saver
 from onward.train.signals import StopSignals, catching_stop_signals
 from onward.train.site import Site
@@ -70,7 +78,7 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
         exporters = build_exporters(config)
         launch = replace(launch, imports=(*launch.imports, (began, clock())))
         with (
-            contextlib.closing(Site(config, world, launch.pin)) as site,
+            contextlib.closing(Site(config, world, launch.pin, launch.script_seed)) as site,
             contextlib.closing(_Life(trainer, launch, world, site, log, exporters)) as life,
         ):
             try:
@@ -109,6 +117,7 @@ class _Life:
     def __init__(
         self, trainer: "Trainer", launch: Launch, world: World, site: Site, log: AttemptLog, exporters: list[Any]
     ) -> None:
+        trainer.config = site.config
         self._trainer, self._launch, self._site, self._log = trainer, launch, site, log
         self._attempt, self._previous = site.claim.attempt, last_trained(site.claim)
         self._world = world
@@ -132,9 +141,8 @@ class _Life:
 
     def live(self, device: torch.device, signals: StopSignals, pulse: Pulse) -> tuple[Job, EndReason]:
         config, site, world = self._trainer.config, self._site, self._world
-        config_text = dump_yaml(describe(config._tree()))
         if world.rank == 0:
-            (self._attempt.path / CONFIG_FILE).write_text(config_text, encoding="utf-8", errors="backslashreplace")
+            site.record_config()
         with telemetry.timed_span(Name.DIST_INIT) if world.size > 1 else contextlib.nullcontext():
             layout = make_layout(config, world, device)
         checkpoint = world.lead(lambda: find_checkpoint(site.claim, site.store, must=config.job.resume == "must"))
@@ -147,7 +155,7 @@ class _Life:
             self._trainer, site.claim.run.path, layout, stopper, pulse, self._previous.record if self._previous else {}
         )
         if checkpoint is not None:
-            resume(job, checkpoint, site.claim, config_text, site.connect)
+            resume(job, checkpoint, site, launch)
         elif config.checkpoint.load_path:
             warm_start(job, site.connect)
         job.validations.owed &= bool(job.evaluation_feeds["val"])
@@ -158,6 +166,7 @@ class _Life:
             self._log.open(None)
             logger.info("%s is already finished, at iteration %d", _shown(job.ctx.run_dir), job.ctx.iteration)
             site.tidy(job.ctx.iteration)
+            job.updater.finish()
             self._export(job)
             site.open_mirror()
             self._ending = "finished", None
@@ -209,6 +218,10 @@ class _Life:
             torch=torch.__version__,
             onward=onward.__version__,
             mirror=self._site.url,
+            source=self._launch.source,
+            code=job.code,
+            script_seed=self._site.script_seed,
+            **({} if self._launch.file_seed is None else {"file_seed": self._launch.file_seed}),
         )
         how = f"resuming at iteration {ctx.iteration}" if resumed else "starting"
         logger.info("%s: attempt %d, %s", _shown(ctx.run_dir), self._attempt.number, how)
@@ -236,13 +249,16 @@ class _Life:
                 if ctx.device.type == "cuda":
                     stack.enter_context(self._session.timed_by(gpu_clock(ctx.device)))
                 profiler = stack.enter_context(profiling(job))
-                Loop(job, saver, profiler).run()
+                (loop := Loop(job, saver, profiler)).run()
         job.pulse.wind_up()
+        if job.complete:
+            self._export(job)
+            if fire_run_finished(job):
+                loop.score_again()
+                job.pulse.wind_up()
+                self._export(job, anew=True)
         reason = "finished" if job.complete else stopper.reason
         assert reason is not None
-        if reason == "finished":
-            self._export(job)
-            job.hooks.fire("on_run_finished")
         job.hooks.fire("on_attempt_end")
         if job.logbook.due:
             job.logbook.write()
@@ -251,6 +267,13 @@ class _Life:
         if self._site.mirror is not None:
             with Pause(Name.CHECKPOINT_SAVE_FINALIZATION):
                 self._finish_mirror()
+        if self._site.mishap and reason != "finished":
+            raise LastingError(
+                f"{self._site.mishap}; iteration {ctx.iteration} is saved in {ctx.run_dir}, "
+                "so give that as job.run_dir to go on"
+            )
+        if self._site.mishap:
+            logger.warning("%s; the run is in %s", self._site.mishap, ctx.run_dir)
         self._ending = reason, None if reason == "finished" else stopper.detail
         self._attempt.record.update(
             save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec, **saver.auto.facts()
@@ -268,15 +291,10 @@ class _Life:
             logger.info("stopped by %s and saved at iteration %d; run it again to go on", why, ctx.iteration)
         return reason
 
-    def _export(self, job: Job) -> None:
+    def _export(self, job: Job, anew: bool = False) -> None:
         config = job.ctx.config.checkpoint.jit
-        if (
-            config._on
-            and job.ctx.rank == 0
-            and not (
-                path := job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.{SUFFIX}"
-            ).exists()
-        ):
+        path = job.ctx.run_dir / "exports" / f"iter_{job.ctx.iteration:09d}.{config.dtype}.{SUFFIX}"
+        if config._on and job.ctx.rank == 0 and (anew or not path.exists()):
             with job.averaged():
                 write_traced(job.model, config, path)
             logger.info("wrote the traced model %s", _shown(path))

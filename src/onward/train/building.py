@@ -1,7 +1,6 @@
 """Building a job's models through the trainer's builders, each from its own seed."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -35,18 +34,13 @@ def build_checkpointer(node: Any) -> Checkpointer | None:
 
 def with_length(config: Config, max_iter: int) -> Config:
     """Builders and callbacks find the length in `trainer.max_iter`, also if it was given in epochs."""
-    config = copy.copy(config)
-    config.trainer = copy.copy(config.trainer)
-    config.trainer.max_iter = max_iter
 
     def filled(_: object, value: Any) -> Any:
         if not (isinstance(value, str) and value == LENGTH):
             return rebuild(value, filled)
         return max_iter
 
-    config.scheduler = filled(None, config.scheduler)
-    config.freeze()
-    return config
+    return config._with({"trainer.max_iter": max_iter, "scheduler": filled(None, config.scheduler)})
 
 
 def _module(built: Any, path: str) -> nn.Module:

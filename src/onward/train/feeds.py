@@ -29,4 +29,8 @@ def build_feeds(trainer: "Trainer", layout: Layout) -> tuple[Feed, dict[str, dic
         }
     if config.trainer.early_stopping._on and not others["val"]:
         raise ConfigError("trainer.early_stopping goes by validations, and there are none; give a dataloader_val")
+    if config.trainer.run_validation and not others["val"] and (monitor := config.checkpoint.monitor) != "val_loss":
+        raise ConfigError(
+            f"checkpoint.monitor={monitor} is looked at after validations, and there are none; give a dataloader_val"
+        )
     return feed, others

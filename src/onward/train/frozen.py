@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.checkpoint.weights import parameters_of
+from onward.checkpoint.weights import parameters_of, weights_of
 from onward.parallel.world import World
 from onward.runs.checkpoints import new_checksum
 from onward.shards import is_cut, local
@@ -68,6 +68,12 @@ class FrozenWeights:
             name: name in now and not now[name].requires_grad and _mark(local(now[name].detach()))
             for name in self.hashes
         }
+
+
+def marks_of(model: nn.Module) -> dict[str, Any]:
+    """What tells whether its weights and buffers have changed."""
+    tensors = {key: local(each.detach()) for key, each in weights_of(model).items() if isinstance(each, Tensor)}
+    return {key: _mark(each.int_repr() if each.is_quantized else each.to_dense()) for key, each in tensors.items()}
 
 
 def _mark(tensor: Tensor) -> Any:

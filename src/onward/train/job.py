@@ -28,18 +28,21 @@ from onward.train.building import (
     with_length,
 )
 from onward.train.callbacks import Hooks, check_models_hooks
+from onward.train.code_prints import code_prints, model_print
 from onward.train.context import Context
 from onward.train.feeds import build_feeds
-from onward.train.frozen import FrozenWeights, hash_of, trained_names
+from onward.train.frozen import FrozenWeights, trained_names
+from onward.train.frozen_models import FrozenModels
 from onward.train.kept_buffers import has_lazy_tensors
 from onward.train.lazy_modules import initialize_lazy_modules
 from onward.train.logbook import Logbook
 from onward.train.metrics import Metrics
 from onward.train.optimizers import build_steppers
-from onward.train.parts import build_part
+from onward.train.parts import build_part, by_name
 from onward.train.plateau import Plateau
 from onward.train.pulse import Phase, Pulse
 from onward.train.resume_check import ResumeCheck
+from onward.train.scored_data import ScoredData
 from onward.train.sizes import Sizes
 from onward.train.step import Step, autocast
 from onward.train.step_functions import find_steps
@@ -56,6 +59,7 @@ class Validations:
     count: int = 0  # Completed ones, without that before training.
     last_iteration: int | None = None
     tested_at: int | None = None
+    swapped_at: int | None = None  # Where `on_run_finished` has changed the weights.
 
 
 class Job:
@@ -100,12 +104,13 @@ class Job:
                 with undisturbed():
                     trial = context(model, build_frozen_models(config, device, model), {}, Logbook(layout, run_dir))
                 initialize_lazy_modules(trial, self.feed, trainer.get_batch)
+            self._model_print = model_print(model)
 
         with telemetry.model_init():
             self.model, as_built = build_model(trainer, config, layout, when_built)
             plant(config.trainer.seed, Purpose.BUILD, 1)
             frozen = build_frozen_models(config, device, self.model)
-            self.frozen_hashes = {name: hash_of((*each.parameters(), *each.buffers())) for name, each in frozen.items()}
+            self.frozen_models = FrozenModels(frozen, layout.world)
             graph = trainer.build_graph(config, self.model)
         with telemetry.optimizer_init():
             steppers = build_steppers(trainer, config, self.model, as_built, bool(self.evaluation_feeds["val"]))
@@ -125,7 +130,12 @@ class Job:
         steps = find_steps(config.step, graph, device)
         self.hooks = Hooks(callbacks, self.ctx, layout.run, steps.given)
         check_models_hooks(self.model, steps.given is not None, [steps.given, *callbacks.values()])
-        self.metrics, self.plateau = Metrics(config.metrics, layout), Plateau()
+        self.code = code_prints(
+            self._model_print,
+            getattr(self.model, "training_step", None) if steps.given is None else steps.given,
+            by_name(config.optimizer),
+        )
+        self.metrics, self.plateau, self.scored_data = Metrics(config.metrics, layout), Plateau(), ScoredData()
         count = self.sizes.micro_batches
         self.resume_check = ResumeCheck(layout, count)
         self.step = Step(
@@ -172,18 +182,19 @@ class Job:
         """`stage` may copy the tensors aside."""
         weights = weights_of(self.model)
         optimizers = {stepper.name: stepper.state_dict() for stepper in self.updater.steppers}
-        left_out = self.frozen.still_untouched()
+        left_out, moved = self.frozen.still_untouched(), self.frozen_models.moved_weights()
         shared = {
             "model": {name: each for name, each in weights.items() if name not in left_out},
             "frozen": left_out,
             "bases": self.frozen.bases,
-            "frozen_models": self.frozen_hashes,
+            "frozen_models": self.frozen_models.hashes,
+            "moved_models": {} if self.layout.rank else moved,
             "trainable": trained_names(
                 self.model, {name for each in optimizers.values() for name in each["state"]} | self.frozen.changed()
             ),
             "switches": self.switches.state_dict(),
             "optimizers": optimizers,
-            "ema": self.ema and self.ema.state_dict(without=left_out),
+            "ema": self.ema.state_dict(without=left_out) if self.ema else self._optimizers_average(),
             "scaler": self.updater.scaler.state_dict(),
             "progress": {
                 "iteration": self.ctx.iteration,
@@ -194,6 +205,8 @@ class Job:
                 "validations": vars(self.validations),
                 "plateau": vars(self.plateau),
                 "data": self.data_identity(),
+                "first_batches": {"batch_size": self.feed.batch_size, "prints": self.resume_check.first_batches},
+                "scored_data": self.scored_data.state_dict(),
             },
         }
         layout = self.layout
@@ -201,19 +214,35 @@ class Job:
         names = {own_name(name) for name, _ in self.model.named_buffers()} if layout.data_rank or layout.stage else ()
         buffers = {name: each for name, each in weights.items() if name in names}
         own = {"data": self.feed.state_dict(), "callbacks": self.hooks.state_dict(), "buffers": buffers}
+        own |= {"own_moved_models": moved} if layout.rank and moved else {}
         snapshot = stage(Snapshot.of(shared, own, layout.rank, (layout.data_rank, layout.tensor_rank)))
         # Last, since reading these waits for a GPU, which until now has had its queued iterations to work on.
         numbers = {"skips": self.updater.guard.read()._asdict(), **self.logbook.state_dict()}
         snapshot.add_numbers("progress", numbers)
         return snapshot
 
+    def _optimizers_average(self) -> dict[str, Any] | None:
+        """What a schedule-free optimizer gives for evaluation takes the place of an EMA."""
+        if not self.updater.swaps_weights:
+            return None
+        trained = {name: each for name, each in parameters_of(self.model).items() if each.requires_grad}
+        with self.updater.evaluating():
+            weights = {name: each.detach().clone() for name, each in trained.items()}
+        return {"weights": weights, "updates": 0, "of_optimizer": True}
+
+    def limit_of(self, kind: str) -> int | None:
+        """The most batches of a validation, or of the test."""
+        return self.ctx.config.trainer.max_val_iter if kind == "val" else self.ctx.config.trainer.max_test_iter
+
     def reader(self) -> Reader:
         cut = {name: each for name, each in weights_of(self.model).items() if is_cut(each)}
         return Reader(self.layout.rank, cut, self.layout.elsewhere)
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """The model has its EMA for weights meanwhile, if the run keeps one."""
-        return contextlib.nullcontext() if self.ema is None else self.ema.applied()
+    @contextlib.contextmanager
+    def averaged(self, ema: bool = True) -> Iterator[None]:
+        """The model has the weights that are scored meanwhile: its EMA, or those of its optimizers' eval mode."""
+        with self.updater.evaluating(), contextlib.nullcontext() if self.ema is None else self.ema.applied(ema):
+            yield
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -236,12 +265,11 @@ class Job:
             raise ConfigError("ctx.whole_model(ema=True) finds no EMA; set trainer.ema=true")
         if self.logbook.in_step is not None:
             raise ConfigError("ctx.whole_model cannot be used while a step runs; call it from another hook")
-        weights = contextlib.nullcontext() if self.ema is None else self.ema.applied(ema)
         span = contextlib.nullcontext() if find_open(SAMPLING) else Pause(SAMPLING)
         with (
             self.pulse.patience(),
             span,
-            weights,
+            self.averaged(ema),
             self.layout.gathered(),
             self.evaluating(),
             torch.no_grad(),

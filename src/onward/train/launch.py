@@ -24,6 +24,9 @@ class Launch:
     limit_from: int | None = None  # The command's start, if this is a restart.
     exit_sec: float = 0.1  # How long leaving takes after the last save.
     code_dir: Path = field(default_factory=Path.cwd)
+    source: str | None = None  # The config file, or the script that has called `train`.
+    script_seed: int | None = None  # What that gave to `torch.manual_seed`.
+    file_seed: int | None = None  # What the config file was run with, if that is not the command line's seed.
     imports: tuple[tuple[int, int], ...] = ()  # When libraries were being loaded.
     pulse: Pulse | None = None  # The command's own, which lasts until the process ends.
     restarts: bool = False  # Whether a failure would be followed by another attempt.

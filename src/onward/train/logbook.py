@@ -96,7 +96,7 @@ class Logbook:
         """A collective."""
         for iteration, values in self.occasional.take().items():
             self._latest.update(values)
-            active.session.meter.rows.log_late(iteration, values)
+            active.session.meter.rows.log_late(iteration, {**values})
 
     def _numbers(self, outcomes: list[Outcome], others: dict[str, Scalar]) -> dict[str, float]:
         return weighted_means(outcomes) | {key: float(value) for key, value in others.items()}

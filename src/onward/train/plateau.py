@@ -13,10 +13,11 @@ class Plateau:
     watched: str = ""  # The monitor and its mode.
     best: float | None = None
     waited: int = 0  # Validations since then.
+    generation: int = 0  # Of the validation data.
 
-    def note(self, score: float, config: Config) -> None:
-        if self.watched != _watched(config):
-            self.watched, self.best, self.waited = _watched(config), None, 0
+    def note(self, score: float, config: Config, generation: int) -> None:
+        if (self.watched, self.generation) != (_watched(config), generation):
+            self.watched, self.generation, self.best, self.waited = _watched(config), generation, None, 0
         gain = math.inf if self.best is None else (self.best - score) * (1 if config.checkpoint.mode == "min" else -1)
         if math.isfinite(score) and gain > config.trainer.early_stopping.min_delta:
             self.best, self.waited = score, 0

@@ -86,6 +86,16 @@ def restore(
         _restore(job, state, measured, choice)
 
 
+def check_frozen_models(job: Job, state: dict[str, Any], choice: Choice) -> None:
+    """For the run's own checkpoint, once it is restored. A collective."""
+    changed = job.layout.world.tell(job.frozen_models.changed(state))
+    if changed and not _permitted(job, choice, "strict_resume"):
+        raise RefusedError(
+            f"frozen_models.{changed[0]} has other weights than at {choice.source}; give it those again, "
+            f"go on with the new ones with {choice.advice('strict_resume', 'strict_resume=false')}"
+        )
+
+
 def _check_frozen(job: Job, hashes: dict[str, str], choice: Choice, base: Callable[[], dict[str, Any]] | None) -> None:
     hashes = {name: each for name, each in hashes.items() if not any(_matches(name, one) for one in choice.patterns)}
     if (changed := job.frozen.differing(hashes)) and base is not None:
@@ -111,6 +121,8 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
     fit = _restore_weights(job, state, choice, notes)
     if "data" in parts:
         job.feed.load_state_dict(state["data"])
+        if (first := state["progress"].get("first_batches")) and first["batch_size"] == job.feed.batch_size:
+            job.resume_check.first_batches = first["prints"]
     if "trainer" in parts:
         progress = state["progress"]
         job.switches.load_state_dict(state["switches"])
@@ -118,19 +130,23 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
         job.validations = Validations(**progress["validations"])
         job.logbook.restore(progress, measured if not notes and "model" in parts else {})
         job.plateau = Plateau(**progress["plateau"])
+        job.scored_data.load_state_dict(progress.get("scored_data") or job.scored_data.state_dict())
         job.updater.guard.load_state_dict(progress["skips"])
         if state["scaler"]:
             job.updater.scaler.load_state_dict(state["scaler"])
+    if parts >= {"model", "trainer"}:
+        job.frozen_models.load(state, choice.source)
+    has_ema = "ema" in parts and state["ema"] and not state["ema"].get("of_optimizer")
     if parts & {"optim", "scheduler"}:
         _restore_optimizers(job, state["optimizers"], fit, choice, notes)
-    if job.ema is not None and "ema" in parts and state["ema"]:
+    if job.ema is not None and has_ema:
         weights = {key: value for key, value in state["ema"]["weights"].items() if key not in fit.left_out}
         job.ema.load_state_dict({**state["ema"], "weights": weights})
     elif job.ema is not None:
         job.ema.restart()
         notes += ["the EMA starts from these weights"]
-    elif "ema" in parts and state["ema"]:
-        logger.warning("%s has an EMA, and trainer.ema is off, so later checkpoints will have none", choice.source)
+    elif has_ema:
+        notes += ["its EMA is dropped, as trainer.ema is off"]
     if "callbacks" in parts:
         job.hooks.load_state_dict(state["callbacks"])
     if notes or parts != set(PARTS) or ctx.config.checkpoint.load_path == choice.source:
@@ -164,6 +180,8 @@ def _restore_weights(job: Job, state: dict[str, Any], choice: Choice, notes: lis
             raise RefusedError(f"{choice.source} has no EMA; drop checkpoint.load_ema_to_reg")
         saved = {**saved, **state["ema"]["weights"]}
         notes.append("the weights are its EMA")
+    elif (state.get("ema") or {}).get("of_optimizer") and "optim" not in choice.parts:
+        saved = {**saved, **state["ema"]["weights"]}  # The others mean nothing without the optimizer's state.
     fit = fit_weights(job.model, saved, state.get("switches", {}).get("reformed"))
     fit.missing = [name for name in fit.missing if name not in state.get("frozen", ())]
     if "model" not in choice.parts:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from onward.data.feed import Batches
 from onward.data.fingerprints import fingerprint
-from onward.errors import RefusedError
 from onward.parallel.layout import Layout, Scalar
 from onward.runs.files import is_text, is_whole, optional, with_fields
 from onward.telemetry.journal import read_journal
@@ -21,6 +20,7 @@ from onward.telemetry.session import active
 logger = logging.getLogger(__name__)
 
 _ITERATIONS = 3  # After each save.
+_FIRST_BATCHES = 16  # By which a run knows its data.
 _RECORD = "fingerprint"
 _is_record = with_fields({"number": is_whole, "batch": is_text, "loss": optional(is_text)})
 
@@ -41,8 +41,7 @@ def read_expected(journal: Path, first_number: int, micro_batches: int) -> dict[
 
 class ResumeCheck:
     def __init__(self, layout: Layout, micro_batches: int) -> None:
-        self.first_batch: str | None = None  # Of the run, on rank 0. A checkpoint holds it.
-        self.refusal: str | None = None  # Why not to go on, should the next batch be another than expected.
+        self.first_batches: dict[str, str] = {}  # Of the run, by their numbers. A checkpoint holds rank 0's.
         self.on_verdict: Callable[[str, str | None], None] = lambda verdict, difference: None
         self._layout, self._micro_batches = layout, micro_batches
         self._record_from = self._record_until = 0  # Numbers of micro-batches.
@@ -68,19 +67,19 @@ class ResumeCheck:
 
     def fingerprint_if_wanted(self, number: int, batch: Any) -> str | None:
         """Before the step, which may change the batch."""
-        if number < self._record_until or number < self._compare_until or not number:
+        if number < self._record_until or number < self._compare_until or number < _FIRST_BATCHES:
             return fingerprint(batch)
         return None
 
     def note(self, number: int, batch: str, loss: Scalar) -> None:
         """After the step, for a batch whose fingerprint was wanted."""
-        if number == 0:
-            self.first_batch = batch
+        if number < _FIRST_BATCHES and (self.first_batches or not number):
+            self.first_batches[str(number)] = batch
         if number < self._record_until:
             active.session.recorder.record(_RECORD, number=number, batch=batch, loss=float(loss).hex())
         if (expected := self._expected.pop(number, None)) is None or self._difference is not None:
             return
-        if batch != expected.batch and expected.loss is None and self._hooks_come_first and self.refusal is None:
+        if batch != expected.batch and expected.loss is None and self._hooks_come_first:
             return
         self._compared = True
         if batch != expected.batch:
@@ -111,11 +110,8 @@ class ResumeCheck:
             self.on_verdict("same", None)
             if first + self._micro_batches >= self._compare_until:
                 logger.info("resume check: the same as in attempt %d, up to iteration %d", self._attempt, iteration + 1)
-        self.refusal = None
 
     def _report(self, iteration: int, what: str) -> None:
-        if what == "batch" and self.refusal is not None:
-            raise RefusedError(self.refusal)
         difference = f"iteration {iteration} has another {what} than in attempt {self._attempt}; {_CAUSES[what]}"
         logger.warning("resume check: %s", difference)
         self.on_verdict("differs", difference)

@@ -15,30 +15,32 @@ from onward.checkpoint.custom import read_with
 from onward.checkpoint.sources import read_source
 from onward.checkpoint.store import Store
 from onward.config.checks import PARTS
-from onward.config.describe import differences
+from onward.config.describe import describe, differences
+from onward.config.sections import Config
+from onward.config.yaml_text import dump_yaml
 from onward.device.settings import device_name
-from onward.errors import RefusedError
+from onward.errors import RefusedError, UnavailableError
 from onward.runs.attempts import Attempt
 from onward.runs.bucket import Bucket, is_url
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import MARKER, Claim, Seat
-from onward.runs.remote import HEARTBEAT
+from onward.train.carrying import overridden, recorded_config
+from onward.train.identity import OF_FETCHING, Identity
 from onward.train.job import Job
-from onward.train.restoring import Choice, restore
+from onward.train.launch import Launch
+from onward.train.restoring import Choice, check_frozen_models, restore
 from onward.train.resume_check import read_expected
+from onward.train.scored_data import read_through
+from onward.train.site import Site
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE = "config.yaml"
-
-_DECISIVE = re.compile(r"(model|optimizer|dataloader_train|trainer\.seed)(\..*)?")
-_HARMLESS = re.compile(
-    r"dataloader_train\.(num_workers|pin_memory|prefetch_factor|persistent_workers|timeout|multiprocessing_context)"
-)
+_OF_SCORING = re.compile(rf"(dataloader_(val|test)|metrics|trainer\.max_(val|test)_iter)\b(?!.*\.({OF_FETCHING})$).*")
 _KEEPS_THE_LOSS = re.compile(
-    rf"{_HARMLESS.pattern}|(job|telemetry|dataloader_test)\b.*|checkpoint\.(save|keep|async|early|verbose).*"
+    rf"dataloader_train\.({OF_FETCHING})|(job|telemetry|dataloader_test)\b.*|checkpoint\.(save|keep|async|early|verbose).*"
     r"|trainer\.(logging_iter|max_time_per_run|timeout_.*|profiling.*|nvtx.*)"
 )
+_OTHER_DATA = "the training data begins with other batches than it did when the run started"
 
 
 def find_checkpoint(claim: Claim | Seat, store: Store, must: bool) -> Checkpoint | None:
@@ -60,7 +62,7 @@ def find_checkpoint(claim: Claim | Seat, store: Store, must: bool) -> Checkpoint
 
 def last_trained(claim: Claim | Seat) -> Attempt | None:
     """The newest earlier attempt that got as far as its loop."""
-    return next((each for each in reversed(claim.earlier) if "start_iteration" in each.record), None)
+    return next((each for each in reversed(claim.earlier) if each.has_trained), None)
 
 
 def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
@@ -106,46 +108,84 @@ def _absolute(source: str) -> str:
     return source if is_url(source) else str(Path(source).expanduser().absolute())
 
 
-def resume(
-    job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config_text: str, connect: Callable[[], Bucket]
-) -> None:
+def resume(job: Job, checkpoint: Checkpoint, site: Site, launch: Launch) -> None:
+    claim, config = site.claim, job.ctx.config.checkpoint
     previous = last_trained(claim)
+    if previous and launch.file_seed is not None and not _had_file_seed(previous):
+        raise UnavailableError("the run has come from its mirror, and needs its config file read anew; run it again")
+    changes = _changes(previous, site.config) if previous else {}
     with telemetry.checkpoint_load():
         with job.layout.world.together():
             state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
-        choice = Choice.for_resume(job.ctx.config.checkpoint, state)
-        job.frozen.bases = bases_of(state, job.ctx.config.checkpoint.load_path)
-        restore(job, state, checkpoint.metrics, choice, base_weights(job, job.frozen.bases, connect))
+        choice = Choice.for_resume(config, state)
+        job.frozen.bases = job.layout.world.lead(
+            lambda: _bases(site, checkpoint, state, "checkpoint.load_path" in changes)
+        )
+        identity = Identity(job, state, previous, changes, launch)
+        restore(job, state, checkpoint.metrics, choice, base_weights(job, job.frozen.bases, site.connect))
         job.frozen.limit_to(state["frozen"])
-    for name, found in job.frozen_hashes.items():
-        if state["frozen_models"].get(name, found) != found:
-            logger.warning("frozen_models.%s has other weights than at the checkpoint; check what it loads", name)
+    check_frozen_models(job, state, choice)
     if job.finished and (choice.patterns or choice.ema_to_weights or len(choice.parts) < len(PARTS)):
         raise RefusedError(
             f"{job.ctx.run_dir} has reached its length, so leaving out or swapping state would train nothing; "
             "drop that option, or raise trainer.max_iter"
         )
-    if job.finished and job.validations.last_iteration != job.ctx.iteration:
-        job.validations.owed = True
-    if "data" in choice.parts and not job.finished:
-        _prepare_check(job, checkpoint, claim, config_text)
-    if previous is None:
-        return
-    changes = _changes(previous, config_text)
-    decisive = [key for key in changes if _DECISIVE.fullmatch(key) and not _HARMLESS.fullmatch(key)]
-    if job.finished and decisive:
-        raise RefusedError(
-            f"{job.ctx.run_dir} has reached its length, so the change of {decisive[0]} ({changes[decisive[0]]}) "
-            "would train nothing; start a new run with another job.name, or raise trainer.max_iter"
-        )
+    identity.check(has_new_data="data" not in choice.parts)
+    if any(each.end_reason == "finished" and each.number >= checkpoint.manifest["attempt"] for each in claim.earlier):
+        site.store.finals.add(checkpoint.iteration)
     for key, change in changes.items():
         logger.info("changed since the last attempt: %s: %s", key, change)
-    if "job.run_dir" in changes and HEARTBEAT in previous.record:
-        logger.warning(
-            "this goes on with the run in %s, whose job.run_dir was another (%s); if it is another run, stop it, "
-            "and give it another last part of job.run_dir or another job.s3_root",
-            *(previous.record.get("mirror"), changes["job.run_dir"]),
+    if job.finished:
+        _owe_new_scores(job, changes)
+    elif "data" in choice.parts:
+        _prepare_check(job, checkpoint, site)
+        if identity.has_other_data:
+            logger.warning("resume check: %s", _OTHER_DATA)
+            _note_verdict(claim.attempt, "differs", _OTHER_DATA)
+    if previous is not None:
+        _compare_machines(job, previous)
+
+
+def _had_file_seed(attempt: Attempt) -> bool:
+    """Whether it ran the config file under the run's seed."""
+    return "file_seed" in attempt.record or "trainer.seed" in overridden(attempt.record.get("command", ()))
+
+
+def _bases(site: Site, checkpoint: Checkpoint, state: dict[str, Any], is_new: bool) -> list[str]:
+    """The sources that the run began from. Its `load_path` may have moved since, but may not be another."""
+    bases, given = state.get("bases", []), site.config.checkpoint.load_path
+    if given is None:
+        return list(bases)
+    source, run = _absolute(given), site.claim.run.path
+    if not is_url(source) and Path(source).resolve() in (run.resolve(), checkpoint.path.resolve()):
+        return list(bases)
+    is_needed = bool(state["frozen"]) and not Path(source).is_relative_to(run)  # Its hashes are checked.
+    has_moved = bases and Path(bases[-1]).name == Path(source).name and not Path(bases[-1]).exists()
+    if is_new and not (bases and (source == bases[-1] or is_needed or has_moved)):
+        raise RefusedError(
+            f"checkpoint.load_path={given} would do nothing, as {run} goes on from its own checkpoint of iteration "
+            f"{checkpoint.iteration}; to start from it, give another job.name too, or else leave it out"
         )
+    return [*bases[:-1], source]
+
+
+def _owe_new_scores(job: Job, changes: dict[str, str]) -> None:
+    """A finished run is scored again if it is given other data or metrics for that."""
+    keys, validations = [key for key in changes if _OF_SCORING.fullmatch(key)], job.validations
+
+    def is_stale(kind: str) -> bool:
+        if any(key.startswith(("metrics", f"dataloader_{kind}", f"trainer.max_{kind}")) for key in keys):
+            return True
+        feeds = job.evaluation_feeds[kind].items() if kind in job.scored_data.known else ()
+        found = {name: read_through(feed, job.limit_of(kind), job.layout) for name, feed in feeds}
+        return bool(found) and job.scored_data.differs(kind, found)
+
+    validations.owed |= validations.last_iteration != job.ctx.iteration or is_stale("val")
+    if validations.tested_at == job.ctx.iteration and is_stale("test"):
+        validations.tested_at = None
+
+
+def _compare_machines(job: Job, previous: Attempt) -> None:
     threads, now = previous.record.get("threads"), device_name(job.ctx.device)
     if (before := previous.record.get("device_name") or now) != now:
         logger.warning(
@@ -161,8 +201,9 @@ def resume(
         )
 
 
-def _prepare_check(job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config_text: str) -> None:
+def _prepare_check(job: Job, checkpoint: Checkpoint, site: Site) -> None:
     """Against the attempt that saved the checkpoint, if that cut its batches up alike."""
+    claim = site.claim
     saver = next((each for each in claim.earlier if each.number == checkpoint.manifest["attempt"]), None)
     count, device, expected = job.sizes.micro_batches, job.ctx.device, {}
     if saver and (saver.record.get("layout"), saver.record.get("micro_batches")) == (str(job.layout.shape), count):
@@ -171,7 +212,7 @@ def _prepare_check(job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config
         job.resume_check.expect(
             expected,
             saver.number,
-            compares_loss=repeatable and all(map(_KEEPS_THE_LOSS.fullmatch, _changes(saver, config_text))),
+            compares_loss=repeatable and all(map(_KEEPS_THE_LOSS.fullmatch, _changes(saver, site.config))),
             hooks_first=job.hooks.listens_to("on_iteration_start"),
         )
     job.resume_check.on_verdict = lambda verdict, difference: _note_verdict(claim.attempt, verdict, difference)
@@ -179,15 +220,13 @@ def _prepare_check(job: Job, checkpoint: Checkpoint, claim: Claim | Seat, config
 
 
 def _note_verdict(attempt: Attempt, verdict: str, difference: str | None) -> None:
-    if attempt.record.get("resume_check") != verdict:
+    if attempt.record.get("resume_check") not in (verdict, "differs"):
         with contextlib.suppress(OSError):
             attempt.update(resume_check=verdict, resume_difference=difference)
 
 
-def _changes(previous: Attempt, config_text: str) -> dict[str, str]:
-    try:
-        before = yaml.safe_load((previous.path / CONFIG_FILE).read_text(encoding="utf-8"))
-    except (OSError, ValueError, yaml.YAMLError):
+def _changes(previous: Attempt, config: Config) -> dict[str, str]:
+    if (before := recorded_config(previous)) is None:
         logger.warning("cannot read the config of attempt %d, so changes to it are not shown", previous.number)
         return {}
-    return differences(before, yaml.safe_load(config_text))
+    return differences(before, yaml.safe_load(dump_yaml(describe(config._tree()))))

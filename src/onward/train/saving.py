@@ -56,7 +56,7 @@ class _Write(threading.Thread):
 class Saver:
     def __init__(self, job: Job, site: Site, started: int, *, changed: bool) -> None:
         self.changed = changed  # Whether the job's state is ahead of the newest checkpoint.
-        self._job, self._store, self._attempt, self._mirror = job, site.store, site.claim.attempt, site.mirror
+        self._job, self._site, self._store = job, site, site.store
         self._config = config = job.ctx.config.checkpoint
         self._every = None if config.save_iter is None else Period.parse(config.save_iter)
         self._keep_every = None if config.keep_every is None else Period.parse(config.keep_every)
@@ -83,15 +83,16 @@ class Saver:
         self.changed = True
         measured, monitor = self._job.logbook.measured(), self._config.monitor
         if monitor in measured:
-            self._wanted |= (
-                self._job.ctx.iteration > 0 and self._ranks.rank == 0 and self._store.would_rank(measured[monitor])
+            ranks = self._ranks.rank == 0 and self._store.would_rank(
+                measured[monitor], self._job.scored_data.generation
             )
+            self._wanted |= ranks and self._job.ctx.iteration > 0
 
     def wishes(self) -> tuple[bool, ...]:
         """This rank's say in whether to save now."""
         writing = self._write is not None and self._write.is_alive()
         return (
-            self._wanted or self._job.ctx._save_requested,
+            self._wanted or self._job.ctx._save_requested or self._site.anchor.has_slipped(),
             time.perf_counter() - self._last_save >= (self.auto.seconds() if self._adapts else self._fixed_sec),
             writing,
         )
@@ -107,8 +108,8 @@ class Saver:
         return done or due
 
     def save_and_wait(self) -> None:
-        self._save(in_background=False)
         self._wait()
+        self._save(in_background=False)
 
     def _save(self, in_background: bool) -> None:
         job, iteration = self._job, self._job.ctx.iteration
@@ -116,6 +117,8 @@ class Saver:
         if not self.changed:
             return
         self._wait()
+        if self._site.follow_run():
+            job.ctx.run_dir, job.stopper.requested, in_background = self._site.claim.run.path, True, False
         job.pulse.enter(Phase.SAVE, iteration)
         job.resume_check.note_save(iteration)
         job.logbook.reduce()
@@ -133,17 +136,22 @@ class Saver:
             self._session.meter.rows.write(wait=True)
             scores = job.logbook.measured() if iteration > 0 else {}  # An untrained model is nobody's best.
             planned = self._store.plan(
-                iteration, self._attempt.number, scores, self._permanent, job.updater.guard.read().in_a_row > 0
+                *(iteration, self._site.claim.attempt.number, scores, self._permanent),
+                skipping=job.updater.guard.read().in_a_row > 0,
+                generation=job.scored_data.generation,
+                swapped=job.validations.swapped_at == iteration,
+                left_out=["frozen weights"] * bool(job.frozen.hashes),
             )
-            planned.manifest["left_out"] = ["frozen weights"] * bool(job.frozen.hashes)
             write = _Write(self, planned, snapshot, began)
             write.start() if in_background else write.run()
             self._write, write.blocked_sec = write, time.perf_counter() - began
             self.changed, self._last_save = False, time.perf_counter()
             if not in_background and write.error is not None:
                 self._conclude()
-        if not in_background:
+        if not in_background and self._write is not None:
             self._conclude()
+        if self.changed:  # The run's directory went away under this save.
+            self._save(in_background=False)
 
     def _fire(self, hook: str) -> None:
         self._job.hooks.fire(hook)
@@ -167,7 +175,7 @@ class Saver:
         telemetry.on_save_checkpoint_success(checkpoint.iteration, size_bytes=checkpoint.size_bytes)
         if self._ranks.rank == 0:
             with contextlib.suppress(OSError):
-                self._attempt.update(has_saved=True, **self.auto.facts())
+                self._site.claim.attempt.update(has_saved=True, **self.auto.facts())
             self._store.prune()
         return checkpoint
 
@@ -181,9 +189,12 @@ class Saver:
     def _conclude(self) -> None:
         job, write, self._write = self._job, self._write, None
         assert write is not None
+        if isinstance(write.error, OnwardError) and self._site.anchor.is_lost():
+            self.changed = self._wanted = True
+            return
         if write.error is not None:
             raise write.error
-        job.stopper.save_sec = write.total_sec + (self._mirror.upload_sec if self._mirror else 0)
+        job.stopper.save_sec = write.total_sec + (self._site.mirror.upload_sec if self._site.mirror else 0)
         job.pulse.enter(Phase.SAVE, job.ctx.iteration)
         self.auto.note_save(write.blocked_sec + write.taken_sec)
         if write.taken_sec:
@@ -198,8 +209,8 @@ class Saver:
         job.ctx.last_checkpoint = write.planned.path
         self._fire("on_checkpoint_saved")
         self._store.unannounced = None
-        if self._mirror is not None:
-            self._mirror.wake()
+        if self._site.mirror is not None:
+            self._site.mirror.wake()
 
     def wind_up(self, at_once: bool) -> None:
         """After an error. A save in flight is a good one, and is waited for unless the user is in a hurry."""

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onward.checkpoint.sources import read_source
 from onward.config.sections import Config
@@ -13,14 +13,20 @@ from onward.device.settings import configured_torch
 from onward.errors import ConfigError, RefusedError
 from onward.parallel.choice import make_layout
 from onward.parallel.world import join
+from onward.runs.attempts import Attempt
+from onward.runs.bucket import is_url
 from onward.runs.checkpoints import list_checkpoints
+from onward.runs.opening import open_run
+from onward.train.carrying import recorded_config, settle
+from onward.train.identity import has_other_split, other_split
 from onward.train.job import Job
+from onward.train.launch import Launch
 from onward.train.logs import attempt_log
 from onward.train.pulse import Pulse
-from onward.train.restoring import Choice, restore
+from onward.train.restoring import Choice, check_frozen_models, restore
 from onward.train.resuming import base_weights, bases_of
 from onward.train.signals import StopSignals
-from onward.train.site import Connection, find_run
+from onward.train.site import Connection, find_last_run
 from onward.train.stopping import Stopper
 from onward.train.validation import evaluate
 
@@ -29,14 +35,26 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_ANY_LENGTH = 1_000_000  # For a config that has none. Its schedule is built, and never stepped.
 
-def evaluate_only(trainer: "Trainer") -> dict[str, float]:
+
+class _Choice(NamedTuple):
+    source: str
+    is_own: bool  # It is the run, or one of its checkpoints.
+    settings: dict[str, Any]  # That the run has kept from its attempts.
+
+
+def evaluate_only(trainer: "Trainer", launch: Launch) -> dict[str, float]:
     config, world = trainer.config, join()
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(attempt_log(prints=world.rank == 0))
         connect = stack.enter_context(contextlib.closing(Connection(config.job)))
         device = choose_device(config.trainer.device, world)
-        source = world.lead(lambda: _source(config, connect))
+        source, is_own, settings = world.lead(lambda: _choose(config, connect, launch))
+        has_length = config.trainer.max_iter is not None or config.trainer.max_epochs is not None
+        config = trainer.config = config._with(
+            settings if has_length else {**settings, "trainer.max_iter": _ANY_LENGTH}
+        )
         stack.enter_context(configured_torch(device, config.trainer))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
         stopper = Stopper(None, 0.0, StopSignals(), world)
@@ -51,13 +69,12 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
         given = config.checkpoint.load_path
         bases = state.get("bases", []) if given in (None, source) else bases_of(state, given)
         parts = frozenset({"model", "ema", "trainer", "callbacks"} if "progress" in state else {"model"})
-        restore(
-            job,
-            state,
-            {},
-            Choice(parts, (), False, source, "choose another checkpoint"),
-            base_weights(job, bases, connect),
-        )
+        choice = Choice(parts, (), False, source, "choose another checkpoint")
+        if is_own and "progress" in state:
+            _check_data(job, state["progress"], source)
+        restore(job, state, {}, choice, base_weights(job, bases, connect))
+        if is_own and "progress" in state:
+            check_frozen_models(job, state, choice)
         logger.info("evaluating %s", source)
         log.open(None)
         for kind, feeds in job.evaluation_feeds.items():
@@ -66,15 +83,42 @@ def evaluate_only(trainer: "Trainer") -> dict[str, float]:
         return {"iteration": job.ctx.iteration, **job.logbook.measured(finite=False)}
 
 
-def _source(config: Config, connect: Connection) -> str:
-    """A `load_path` is where the run began, unless it names one of the run's own checkpoints."""
-    (path, url), given = find_run(config.job, connect), config.checkpoint.load_path
-    if given and (Path(given).expanduser().resolve().is_relative_to(path.resolve()) or given.startswith(f"{url}/")):
-        return given
+def _check_data(job: Job, progress: dict[str, Any], source: str) -> None:
+    """Another seed or another length may split the data otherwise, and put training samples into validation."""
+    for what, now in job.data_identity().items():
+        if what in ("trainer.seed", "dataset length") and (then := progress["data"].get(what, now)) != now:
+            raise RefusedError(
+                f"the {what} was {then} in {source} and is now {now}, so this is not the run's own data; change it "
+                "back, or score it on other data with another job.name and checkpoint.load_path"
+            )
+    if job.ctx.config.job.resume != "must" and has_other_split(job, progress):
+        raise RefusedError(other_split(source))
+
+
+def _choose(config: Config, connect: Connection, launch: Launch) -> _Choice:
+    """The run's newest checkpoint, unless `load_path` names something else than where the run began."""
+    (path, url), given = find_last_run(config.job, connect), config.checkpoint.load_path
     if list_checkpoints(path / "checkpoints"):
-        return str(path)
-    if url and connect().sizes(f"{url}/checkpoints"):
-        return url
-    if given:
-        return given
-    raise RefusedError(f"{path} has no checkpoint to evaluate; train it first, or set checkpoint.load_path")
+        location = str(path)
+    elif url and connect().sizes(f"{url}/checkpoints"):
+        location = url
+    elif given:
+        return _Choice(given, False, settle(config, [], launch.script_seed)[0])
+    else:
+        raise RefusedError(f"{path} has no checkpoint to evaluate; train it first, or set checkpoint.load_path")
+    with open_run(location, connect() if location == url else None, journals=False) as run:
+        attempts = run.attempts()
+        settings = settle(config, attempts, launch.script_seed)[0]
+        if given is None or any(_began_from(each, given) for each in attempts if each.has_trained):
+            return _Choice(location, True, settings)
+    is_own = Path(given).expanduser().resolve().is_relative_to(path.resolve()) or given.startswith(f"{url}/")
+    return _Choice(given, is_own, settings)
+
+
+def _began_from(attempt: Attempt, given: str) -> bool:
+    then = (recorded_config(attempt) or {}).get("checkpoint", {}).get("load_path")
+    if then is None or (place := Path(given).expanduser().resolve()).is_relative_to(attempt.path.parents[1].resolve()):
+        return False
+    then_place = Path(attempt.record.get("directory", ""), Path(then).expanduser())
+    has_moved = then_place.name == place.name and not then_place.exists() and not is_url(then)
+    return bool(then == given or then_place.resolve() == place or has_moved)

@@ -7,15 +7,20 @@ from pathlib import Path
 
 from onward.checkpoint.mirror import Mirror, check_lineage, set_aside_superseded
 from onward.checkpoint.store import Store
+from onward.config.describe import describe
 from onward.config.locations import run_path, run_url
 from onward.config.sections import Config, JobConfig
 from onward.config.units import parse_duration
+from onward.config.yaml_text import dump_yaml
 from onward.errors import RefusedError
 from onward.parallel.world import World
+from onward.runs.anchor import Anchor
+from onward.runs.attempts import CONFIG_FILE
 from onward.runs.bucket import Bucket, BucketError
 from onward.runs.checkpoints import list_checkpoints
 from onward.runs.directory import MARKER, Claim, Seat, claim_next_version
 from onward.runs.remote import RemoteRun
+from onward.train.carrying import settle
 from onward.train.dating import dated_name, is_dated
 from onward.train.launch import Pin
 
@@ -44,8 +49,10 @@ class Site:
 
     claim: Claim | Seat
 
-    def __init__(self, config: Config, world: World, pin: Pin | None) -> None:
-        self._config, self._leads, self._pin = config, world.rank == 0, pin
+    def __init__(self, config: Config, world: World, pin: Pin | None, script_seed: int | None) -> None:
+        """Afterwards `config` also has what the run keeps from its earlier attempts."""
+        self.config, self._world, self._leads, self._pin = config, world, world.rank == 0, pin
+        self.mishap: str | None = None  # What has become of the directory meanwhile.
         self.connect = Connection(config.job)
         self._listed: RemoteRun | None = None
         self.url = pin.url if pin else run_url(config.job)
@@ -53,17 +60,19 @@ class Site:
             attempt, self.url = world.lead(self._lead)
             with world.together():
                 self.claim = self.claim if self._leads else Seat(attempt)
+            settings, self.script_seed = world.lead(lambda: settle(config, self.claim.earlier, script_seed))
+            self.config, self.anchor = config._with(settings), Anchor(self.claim.run.path)
         except BaseException:
             self.connect.close()
             if hasattr(self, "claim"):
                 self.claim.withdraw()
                 self.claim.release()
             raise
-        self.store = Store(self.claim.run.checkpoints_path, config.checkpoint, self._listed)
+        self.store = Store(self.claim.run.checkpoints_path, self.config.checkpoint, self._listed)
         self.mirror: Mirror | None = None
 
     def _lead(self) -> tuple[Path, str | None]:
-        job = self._config.job
+        job = self.config.job
         if self._pin:
             self.claim = Claim(Path(self._pin.run_dir), "trainer", self._pull if self.url else None)
         elif job.resume == "never" and not is_dated(job):
@@ -105,11 +114,38 @@ class Site:
     def open_mirror(self) -> Mirror | None:
         if self.url is not None and self._leads:
             remote = self._listed or RemoteRun(self.connect(), self.url)
-            self.mirror = Mirror(remote, self.store, self.claim.attempt, self._config.checkpoint)
+            self.mirror = Mirror(remote, self.store, self.claim.attempt, self.config.checkpoint)
         return self.mirror
+
+    def follow_run(self) -> bool:
+        """Whether the run's directory was renamed or deleted. It is then found, or made again. A collective."""
+        if not self._world.agree(self.anchor.is_lost())[0]:
+            return False
+        if self.mirror is not None:
+            self.mirror.abandon()
+            self.mirror = None
+        before, (path, remade) = self.anchor.path, self._world.lead(self._recover)
+        if not self._leads:
+            self.claim.move_to(path, remade)
+        self.anchor.path = path
+        self.store.move_to(self.claim.run.checkpoints_path)
+        self.mishap = f"{before} was {'deleted' if remade else 'renamed'} during training"
+        return True
+
+    def _recover(self) -> tuple[Path, bool]:
+        found = self.anchor.find()
+        self.claim.move_to(path := found or self.anchor.remake(), remade=found is None)
+        if found is None:
+            self.record_config()
+        return path, found is None
+
+    def record_config(self) -> None:
+        text = dump_yaml(describe(self.config._tree()))
+        (self.claim.attempt.path / CONFIG_FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def close(self) -> None:
         try:
+            self.anchor.close()
             if self.mirror is not None:
                 self.mirror.abandon()
             self.connect.close()
@@ -129,6 +165,18 @@ def find_run(job: JobConfig, connect: Callable[[], Bucket]) -> tuple[Path, str |
         raise _unreachable(error) from None
     name = dated_name(job, names)
     return path.with_name(name), group and f"{group}/{name}"
+
+
+def find_last_run(job: JobConfig, connect: Callable[[], Bucket]) -> tuple[Path, str | None]:
+    """For reading. Under `resume=never` it is the run that the last launch made."""
+    path, url = find_run(job._with({"resume": "auto"}), connect)
+    if is_dated(job) or (job.resume != "never" and (path / MARKER).exists()):
+        return path, url
+    names = [each.parent.name for each in path.glob(f"version_*/{MARKER}")]
+    names += [key.partition("/")[0] for key in connect().sizes(url)] if url and job.resume == "never" else []
+    if numbers := [int(match[1]) for name in names if (match := re.fullmatch(r"version_(\d+)", name))]:
+        return path / f"version_{max(numbers)}", url and f"{url}/version_{max(numbers)}"
+    return path, url
 
 
 def _unreachable(error: BucketError) -> RefusedError:

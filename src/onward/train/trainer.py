@@ -1,5 +1,7 @@
 """The `Trainer`: what a user calls, and what a subclass overrides."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, cast
@@ -11,16 +13,20 @@ from onward.config.files import as_config
 from onward.config.lazy import check_calls, locate
 from onward.config.sections import Config, resolve
 from onward.data.batches import to_device
+from onward.data.seeds import callers_generators_kept, manual_seed
 from onward.device.choice import CPU
 from onward.errors import ConfigError
 from onward.shards import is_split
 from onward.telemetry.recorder import clock
 from onward.train import parts
 from onward.train.attempt import run_attempt
+from onward.train.direction import direction_of
+from onward.train.halting import Halt
 from onward.train.instruments import check_telemetry
 from onward.train.launch import Launch
 from onward.train.optimizers import build_optimizer, build_scheduler
 from onward.train.scoring import evaluate_only
+from onward.train.users_code import running_script
 
 _BUILDERS = {
     "model": "build_model",
@@ -40,6 +46,13 @@ class Result:
     metrics: dict[str, float]  # The latest value of each key.
 
 
+def _launch_by_call() -> Launch:
+    if (script := running_script()) is None:
+        return Launch(clock())
+    source = script.f_globals.get("__file__")  # A notebook has none.
+    return Launch(clock(), source=source and str(Path(source).resolve()), script_seed=manual_seed())
+
+
 class Trainer:
     """Checks a config and keeps a frozen copy of it. Subclasses override the classmethods, never the loop."""
 
@@ -55,8 +68,8 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         self.config = resolve(as_config(config))
-        self.config.validate()
-        self.config.freeze()
+        self.config._check_fields()
+        self.config = self.config._with({"checkpoint.mode": self.config.checkpoint.mode or direction_of(self.config)})
         for field, builder in _BUILDERS.items():
             # A builder of the user's own may need nothing from the config, or add arguments to it.
             if getattr(getattr(self, builder), "__func__", None) is getattr(Trainer, builder).__func__:
@@ -69,17 +82,31 @@ class Trainer:
 
     def train(self) -> Result:
         """Start the run or go on with it, until it is finished or stopped."""
-        launch, self._launch = self._launch or Launch(clock()), None
-        job, reason = run_attempt(self, launch)
+        self.config._check_length()
+        Halt.check(self.config)
+        with self._launching() as launch:
+            job, reason = run_attempt(self, launch)
+        Halt.latest = Halt(self.config, job.ctx.run_dir, job.model) if reason in ("signal", "time_limit") else None
         status: Literal["finished", "stopped"] = "finished" if reason == "finished" else "stopped"
         return Result(status, job.ctx.iteration, job.ctx.run_dir, job.ctx.metrics)
 
     def evaluate(self) -> dict[str, float]:
-        """The validation and test scores of the run's newest checkpoint, or else of `checkpoint.load_path`.
+        """The validation and test scores of the run's newest checkpoint, or of a `checkpoint.load_path` that is new.
 
         It changes nothing in the run, which may be training meanwhile.
         """
-        return evaluate_only(self)
+        with self._launching() as launch:
+            return evaluate_only(self, launch)
+
+    @contextlib.contextmanager
+    def _launching(self) -> Iterator[Launch]:
+        """Afterwards the caller has its generators back, and the trainer the config that it was given."""
+        launch, self._launch, config = self._launch or _launch_by_call(), None, self.config
+        try:
+            with callers_generators_kept():
+                yield launch
+        finally:
+            self.config = config
 
     @classmethod
     def build_model(cls, config: Config) -> nn.Module:

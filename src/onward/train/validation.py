@@ -15,6 +15,7 @@ from onward.train.job import Job
 from onward.train.kept_buffers import KeptBuffers
 from onward.train.parts import SINGLE, path_of
 from onward.train.pulse import Phase
+from onward.train.scored_data import Tally
 
 Scores = dict[str, float]
 
@@ -26,18 +27,22 @@ def evaluate(job: Job, kind: str) -> Scores | None:
     job.pulse.enter(Phase.VALIDATION, job.ctx.iteration)
     if job.stopper.during_validation(0.0):
         return None
+    looks = job.scored_data.looks_at(kind)
+    tallies = {name: Tally(job.layout) for name in job.evaluation_feeds[kind] if looks}
     with telemetry.validation_loop() if kind == "val" else telemetry.testing_loop(), job.averaged():
         job.layout.before_validation()
         undo = job.hooks.remember()
         with job.evaluating():
             job.hooks.fire(f"on_{_WORDS[kind]}_start")
             buffers = KeptBuffers(job.model.modules())
-            scores = _scores(job, kind)
+            scores = _scores(job, kind, tallies)
             restore_buffers = buffers.undo()
         if scores is None:
             undo()
         else:
             job.logbook.note(scores)
+            if looks and job.scored_data.note(kind, {name: each.contents() for name, each in tallies.items()}):
+                job.updater.forget_scores()
             _note_done(job, kind, scores)
             with job.evaluating():
                 job.hooks.fire(f"on_{_WORDS[kind]}_end")
@@ -50,19 +55,19 @@ def _note_done(job: Job, kind: str, scores: Scores) -> None:
     if kind == "test":
         validations.tested_at = iteration
         return
-    validations.owed, validations.last_iteration = False, iteration
-    if iteration > 0:
+    repeated, validations.owed, validations.last_iteration = validations.last_iteration == iteration, False, iteration
+    if iteration > 0 and not repeated:
         validations.count += 1
         job.updater.advance_schedules(validation=1, score=_watched_score(job, scores))
 
 
-def _scores(job: Job, kind: str) -> Scores | None:
+def _scores(job: Job, kind: str, tallies: dict[str, Tally]) -> Scores | None:
     scores: Scores = {}
     feeds = job.evaluation_feeds[kind]
     for name, feed in feeds.items():
         job.ctx.loader, prefix = (None, kind) if name == SINGLE else (name, f"{kind}_{name}")
         try:
-            outcomes = _outcomes(job, kind, feed, path_of(f"dataloader_{kind}", name))
+            outcomes = _outcomes(job, kind, feed, path_of(f"dataloader_{kind}", name), tallies.get(name))
         finally:
             job.ctx.loader = None
         if outcomes is None:
@@ -79,15 +84,17 @@ def _scores(job: Job, kind: str) -> Scores | None:
     return scores
 
 
-def _outcomes(job: Job, kind: str, feed: Feed, path: str) -> list[Outcome] | None:
+def _outcomes(job: Job, kind: str, feed: Feed, path: str, tally: Tally | None) -> list[Outcome] | None:
     outcomes: list[Outcome] = []
-    config, layout, batch_sec, began = job.ctx.config.trainer, job.layout, 0.0, time.perf_counter()
-    batches = feed.validation_batches(config.max_val_iter if kind == "val" else config.max_test_iter)
+    layout, batch_sec, began = job.layout, 0.0, time.perf_counter()
+    batches = feed.validation_batches(job.limit_of(kind))
     job.metrics.reset()
     with contextlib.closing(batches), torch.no_grad():
         for number, batch in enumerate(batches):
             if job.stopper.during_validation(batch_sec):
                 return None
+            if tally is not None:
+                tally.note(number, batch)
             with telemetry.validation_iteration() if kind == "val" else contextlib.nullcontext():
                 outcome, output = job.step.evaluate(kind, batch, number * layout.shape.data + layout.data_rank)
                 if output is not None or outcome.scalars:

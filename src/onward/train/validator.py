@@ -31,10 +31,11 @@ class Validator:
     def validate_if_owed(self) -> bool:
         """Returns whether one was owed. If a stop cuts it off, it still is."""
         job, owed = self._job, self._job.validations.owed
+        repeated = job.validations.last_iteration == job.ctx.iteration
         if owed and (scores := evaluate(job, "val")) is not None:
             self._scribe.log_scores(scores, "validation")
             self._saver.note_validation()
-            if complaint := self._monitor.note_validation():
+            if complaint := self._monitor.note_validation(repeated):
                 if job.stopper.progressed:
                     self._saver.save_and_wait()
                 raise complaint
