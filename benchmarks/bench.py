@@ -1,6 +1,6 @@
 """`make bench`: what Onward costs beside a hand-written loop and its peers, in one table.
 
-    python benchmarks/bench.py [iterations] [gpt] [launch] [resumes] [commands]
+    python benchmarks/bench.py [iterations] [gpt] [launch] [resumes] [check] [commands]
 
 Each figure is the median over the rounds of a ratio within one round. docs/benchmarks.md has the method.
 """
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import iterations
 import processes
+import resume_check
 import resumes
 from rich import box
 from rich.console import Console
@@ -25,6 +26,7 @@ class Row(NamedTuple):
     times: dict[str, list[float]]
     baseline: str = "by hand"
     ours: str = "Onward"
+    digits: int = 2
 
     def ratio(self, side):
         return statistics.median(a / b for a, b in zip(self.times[side], self.times[self.baseline], strict=True))
@@ -35,7 +37,10 @@ class Row(NamedTuple):
 
     def cells(self):
         seconds = statistics.median(self.times[self.baseline])
-        ratios = [f"{self.ratio(side):.2f}" if side in self.times else "" for side in (self.ours, *processes.PEERS)]
+        ratios = [
+            f"{self.ratio(side):.{self.digits}f}" if side in self.times else ""
+            for side in (self.ours, *processes.PEERS)
+        ]
         target = f"{self.most:.2f}{' MISSED' * self.missed}"
         return self.measure, f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms", target, *ratios
 
@@ -64,6 +69,11 @@ def of_resumes():
     yield Row("Resume in 10⁹ samples ÷ in 1,000", 1.2, times, "near", "huge")
 
 
+def of_check():
+    times = resume_check.compare(rounds=500)
+    yield Row("gpt iteration that the resume check records ÷ another", 1.01, times, "unchecked", "checked", digits=3)
+
+
 def of_commands():
     times = processes.quick_commands(rounds=9)
     yield Row("onward --help ÷ import torch", 0.3, times, "import torch", "help")
@@ -75,6 +85,7 @@ PARTS = {
     "gpt": of_gpt,
     "launch": of_launch,
     "resumes": of_resumes,
+    "check": of_check,
     "commands": of_commands,
 }
 

@@ -64,9 +64,12 @@ def test_frozen_weights_from_load_path_come_from_there_again():
     save_file(net().state_dict(), "base.safetensors")
     train(tuning("reference", load_path="base.safetensors"))
     train(tuning("job", 5, load_path="base.safetensors"))
+    Path("base.safetensors").rename("moved.safetensors")
+    save_file(net().state_dict(), "base.safetensors")
     with pytest.raises(RefusedError, match="frozen weights have changed"):
         train(tuning("job"))
-    train(tuning("job", load_path="base.safetensors"))
+    train(tuning("job", 8, load_path="moved.safetensors"))
+    train(tuning("job"))
     assert_same_run("job", "reference")
     assert "0.weight" not in state_of("job")["model"]
 
@@ -103,9 +106,13 @@ def test_a_second_stage_finds_the_first_ones_base_and_the_ema_leaves_it_out_too(
     assert set(state_of("job")["ema"]["weights"]) == {"3.weight", "3.bias"}
 
 
-def test_a_frozen_model_that_has_changed_gets_a_warning(capsys):
-    for shift in (0, 1):
-        config = tuning("job", 5)
-        config.frozen_models = {"judge": L(half_frozen)(shift=shift)}
-        train(config)
-    assert capsys.readouterr().err.count("judge has other weights") == 1
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_the_run_that_they_came_from_may_train_on(is_finished):
+    train(job("base", max_iter=4) if is_finished else job("base", max_iter=8, callbacks={"stop": StopAt(4)}))
+    train(tuning("reference", load_path="base"))
+    train(tuning("job", 5, load_path="base"))
+    assert bool(state_of("job")["frozen"]) == is_finished
+    (longer := job("base", max_iter=20)).checkpoint.save_iter = 2
+    train(longer)
+    train(tuning("job", load_path="base"))
+    assert_same_run("job", "reference")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from onward.checkpoint.custom import Checkpointer, read_with
 from onward.checkpoint.format import Reader
+from onward.checkpoint.retention import finals_of
 from onward.checkpoint.weights import own_name
 from onward.errors import RefusedError, one_line
 from onward.runs.bucket import Bucket, BucketError, is_url
@@ -33,27 +34,44 @@ def read_source(
     checkpointer: Checkpointer | None,
     reader: Reader,
     connect: Callable[[], Bucket],
+    iteration: int | None = None,
 ) -> dict[str, Any]:
-    """The state of a checkpoint, or from a file only the part `model`."""
+    """The state of a checkpoint, with `may_be_pruned` beside it; or from a file only the part `model`.
+
+    Of a run, it is the checkpoint of `iteration` if that is there, and else the newest.
+    """
     try:
         with contextlib.ExitStack() as stack:
             found = (
                 _in_bucket(location, connect(), stack) if is_url(location) else _on_disk(Path(location).expanduser())
             )
+            run = found if isinstance(found, Run) else _run_of(found)
             if isinstance(found, Run):
                 if not found.checkpoints():
                     raise RefusedError(
                         f"checkpoint.load_path={location} has no checkpoint{found.where_else()}; {_REMEDY}"
                     )
-                found = first_good(found, found.checkpoints()[::-1], logger.warning)
+                candidates = sorted(found.checkpoints(), key=lambda each: (each.iteration == iteration, each))
+                found = first_good(found, candidates[::-1], logger.warning)
             if isinstance(found, Checkpoint):
-                return read_with(checkpointer, found, device, reader)
+                return read_with(checkpointer, found, device, reader) | {"may_be_pruned": _may_prune(run, found)}
             weights = _weights_in(found, location)
             return {"model": {key: each for key, each in weights.items() if key not in reader.elsewhere}}
     except BucketError as error:
         raise RefusedError(f"checkpoint.load_path: {error}; check the URL and job.object_store") from None
     except OSError as error:
         raise RefusedError(f"cannot read checkpoint.load_path={location}: {error.strerror}; {_REMEDY}") from None
+
+
+def _run_of(found: Checkpoint | Path) -> Run | None:
+    folder = found.path.absolute().parent.parent if isinstance(found, Checkpoint) else None
+    return Run(folder) if folder and (folder / MARKER).exists() else None
+
+
+def _may_prune(run: Run | None, checkpoint: Checkpoint) -> bool:
+    if run is None or checkpoint.manifest.get("permanent") or checkpoint.iteration in finals_of(run.checkpoints()):
+        return False
+    return not any(each.end_reason == "finished" for each in run.attempts()[-1:])
 
 
 def _on_disk(path: Path) -> Run | Checkpoint | Path:

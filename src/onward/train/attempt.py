@@ -49,11 +49,12 @@ from onward.train.loop import Loop
 from onward.train.profiling import profiling
 from onward.train.pulse import SUPERVISED_PERIOD, Pulse
 from onward.train.remedies import naming_remedies
-from onward.train.resuming import find_checkpoint, last_trained, resume, warm_start
+from onward.train.resuming import find_checkpoint, last_trained, resume
 from onward.train.saving import Saver
 from onward.train.signals import StopSignals, catching_stop_signals
 from onward.train.site import Site
 from onward.train.stopping import Stopper
+from onward.train.warm_start import warm_start
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer

@@ -30,6 +30,7 @@ class FrozenWeights:
         self._were_frozen = set(self._untouched)
         self.hashes: dict[str, str] = {}
         self.bases: list[str] = []  # The `load_path` of this run, after those of the runs that it comes from.
+        self.pins: list[int | None] = []  # The iteration that was read of each, as a run may be made longer.
         self._marks: dict[str, Any] = {}
         self._any = False  # On any rank.
 

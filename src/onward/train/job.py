@@ -187,6 +187,7 @@ class Job:
             "model": {name: each for name, each in weights.items() if name not in left_out},
             "frozen": left_out,
             "bases": self.frozen.bases,
+            "pins": self.frozen.pins,
             "frozen_models": self.frozen_models.hashes,
             "moved_models": {} if self.layout.rank else moved,
             "trainable": trained_names(

@@ -3,16 +3,12 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
 
 from onward import telemetry
 from onward.checkpoint.custom import read_with
-from onward.checkpoint.sources import read_source
 from onward.checkpoint.store import Store
 from onward.config.checks import PARTS
 from onward.config.describe import describe, differences
@@ -21,9 +17,8 @@ from onward.config.yaml_text import dump_yaml
 from onward.device.settings import device_name
 from onward.errors import RefusedError, UnavailableError
 from onward.runs.attempts import Attempt
-from onward.runs.bucket import Bucket, is_url
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import MARKER, Claim, Seat
+from onward.runs.directory import Claim, Seat
 from onward.train.carrying import overridden, recorded_config
 from onward.train.identity import OF_FETCHING, Identity
 from onward.train.job import Job
@@ -32,6 +27,7 @@ from onward.train.restoring import Choice, check_frozen_models, restore
 from onward.train.resume_check import read_expected
 from onward.train.scored_data import read_through
 from onward.train.site import Site
+from onward.train.warm_start import base_weights, bases_for_resume, pins_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,49 +61,6 @@ def last_trained(claim: Claim | Seat) -> Attempt | None:
     return next((each for each in reversed(claim.earlier) if each.has_trained), None)
 
 
-def warm_start(job: Job, connect: Callable[[], Bucket]) -> None:
-    """For a run that has no checkpoint of its own."""
-    ctx, config = job.ctx, job.ctx.config.checkpoint
-    assert config.load_path is not None
-    with telemetry.checkpoint_load():
-        with job.layout.world.together():
-            state = read_source(config.load_path, ctx.device, job.checkpointer, job.reader(), connect)
-        earlier = state["bases"] if state.get("frozen") else []
-        restore(job, state, {}, Choice.for_warm_start(config, state), base_weights(job, earlier, connect))
-    job.frozen.bases = [*earlier, _absolute(config.load_path)]
-    if not config.save_frozen and Path(job.frozen.bases[-1], MARKER).exists():
-        logger.warning("each resume reads the frozen weights from %s, so that run must not train on", config.load_path)
-    job.origin = ctx.iteration
-    if job.finished:
-        raise RefusedError(
-            f"{config.load_path} stands at iteration {ctx.iteration}, so this run would train nothing; "
-            "raise trainer.max_iter, or load only its weights"
-        )
-
-
-def base_weights(job: Job, sources: list[str], connect: Callable[[], Bucket]) -> Callable[[], dict[str, Any]] | None:
-    """Frozen weights that came from a `load_path`, and were left out since, must come from there again."""
-
-    def read() -> dict[str, Any]:
-        weights: dict[str, Any] = {}
-        for source in sources:
-            state = read_source(source, job.ctx.device, job.checkpointer, job.reader(), connect)
-            swaps = job.ctx.config.checkpoint.load_ema_to_reg and state.get("ema") and source is sources[-1]
-            weights |= {**state["model"], **(state["ema"]["weights"] if swaps else {})}
-        return weights
-
-    return read if sources else None
-
-
-def bases_of(state: dict[str, Any], load_path: str | None) -> list[str]:
-    """For a run's own checkpoint. Its `load_path` may have moved since."""
-    return [*state["bases"][:-1], _absolute(load_path)] if load_path and "bases" in state else []
-
-
-def _absolute(source: str) -> str:
-    return source if is_url(source) else str(Path(source).expanduser().absolute())
-
-
 def resume(job: Job, checkpoint: Checkpoint, site: Site, launch: Launch) -> None:
     claim, config = site.claim, job.ctx.config.checkpoint
     previous = last_trained(claim)
@@ -119,10 +72,12 @@ def resume(job: Job, checkpoint: Checkpoint, site: Site, launch: Launch) -> None
             state = read_with(job.checkpointer, checkpoint, job.ctx.device, job.reader())
         choice = Choice.for_resume(config, state)
         job.frozen.bases = job.layout.world.lead(
-            lambda: _bases(site, checkpoint, state, "checkpoint.load_path" in changes)
+            lambda: bases_for_resume(site, checkpoint, state, "checkpoint.load_path" in changes)
         )
+        job.frozen.pins = pins_of(state)
+        base = base_weights(job, job.frozen.bases, job.frozen.pins, site.connect)
         identity = Identity(job, state, previous, changes, launch)
-        restore(job, state, checkpoint.metrics, choice, base_weights(job, job.frozen.bases, site.connect))
+        restore(job, state, checkpoint.metrics, choice, base)
         job.frozen.limit_to(state["frozen"])
     check_frozen_models(job, state, choice)
     if job.finished and (choice.patterns or choice.ema_to_weights or len(choice.parts) < len(PARTS)):
@@ -149,24 +104,6 @@ def resume(job: Job, checkpoint: Checkpoint, site: Site, launch: Launch) -> None
 def _had_file_seed(attempt: Attempt) -> bool:
     """Whether it ran the config file under the run's seed."""
     return "file_seed" in attempt.record or "trainer.seed" in overridden(attempt.record.get("command", ()))
-
-
-def _bases(site: Site, checkpoint: Checkpoint, state: dict[str, Any], is_new: bool) -> list[str]:
-    """The sources that the run began from. Its `load_path` may have moved since, but may not be another."""
-    bases, given = state.get("bases", []), site.config.checkpoint.load_path
-    if given is None:
-        return list(bases)
-    source, run = _absolute(given), site.claim.run.path
-    if not is_url(source) and Path(source).resolve() in (run.resolve(), checkpoint.path.resolve()):
-        return list(bases)
-    is_needed = bool(state["frozen"]) and not Path(source).is_relative_to(run)  # Its hashes are checked.
-    has_moved = bases and Path(bases[-1]).name == Path(source).name and not Path(bases[-1]).exists()
-    if is_new and not (bases and (source == bases[-1] or is_needed or has_moved)):
-        raise RefusedError(
-            f"checkpoint.load_path={given} would do nothing, as {run} goes on from its own checkpoint of iteration "
-            f"{checkpoint.iteration}; to start from it, give another job.name too, or else leave it out"
-        )
-    return [*bases[:-1], source]
 
 
 def _owe_new_scores(job: Job, changes: dict[str, str]) -> None:

@@ -24,11 +24,11 @@ from onward.train.launch import Launch
 from onward.train.logs import attempt_log
 from onward.train.pulse import Pulse
 from onward.train.restoring import Choice, check_frozen_models, restore
-from onward.train.resuming import base_weights, bases_of
 from onward.train.signals import StopSignals
 from onward.train.site import Connection, find_last_run
 from onward.train.stopping import Stopper
 from onward.train.validation import evaluate
+from onward.train.warm_start import base_weights, bases_of, pins_of
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
@@ -72,7 +72,7 @@ def evaluate_only(trainer: "Trainer", launch: Launch) -> dict[str, float]:
         choice = Choice(parts, (), False, source, "choose another checkpoint")
         if is_own and "progress" in state:
             _check_data(job, state["progress"], source)
-        restore(job, state, {}, choice, base_weights(job, bases, connect))
+        restore(job, state, {}, choice, base_weights(job, bases, pins_of(state), connect))
         if is_own and "progress" in state:
             check_frozen_models(job, state, choice)
         logger.info("evaluating %s", source)
