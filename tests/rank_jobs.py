@@ -1,15 +1,22 @@
-"""Jobs for many ranks. As a script, it trains a list of them on each rank of one launch."""
+"""Jobs for many ranks. As a script, it forks the ranks of each launch in turn, and they train its list of jobs."""
 
+import contextlib
 import errno
+import gc
+import importlib
 import json
+import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 from helpers import finish, start_python, train
 from jobs import Points, StopAt, job
+from rank_cases import CASES, PASSES, case_job
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -46,7 +53,7 @@ class Block(nn.Module):
         self.norm = nn.BatchNorm1d(5) if batch_norm else nn.LayerNorm(5)
 
     def forward(self, hidden):
-        return hidden + self.dropout(self.down(self.up(self.norm(hidden)).tanh()))
+        return hidden + self.dropout(self.down(self.dropout(self.up(self.norm(hidden)).tanh())))
 
 
 class Stack(nn.Module):
@@ -177,10 +184,18 @@ def penalized(model, batch):
     return by_parts(model, batch) + sum(each.square().sum() for each in model.parameters())
 
 
+def passes_of(layout):
+    return max(PASSES, LAYOUTS[layout][0])
+
+
 def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=None, kind="", argument=None):
     ranks, of_trainer, of_parallel = LAYOUTS[layout]
+    if kind in CASES:
+        config = case_job(run, kind, passes_of(layout), {**of_trainer, **(trainer or {})}, of_parallel)
+        config.trainer.callbacks.stop = StopAt(*stop)
+        return config
     fields = {"clip_grad_norm": 0.5, "global_batch_size": 24 if ranks == 3 or kind == "24" else 8, "ema": {"beta": 0.8}}
-    fields |= {"validation_iter": 10, "max_iter": 20, **of_trainer, **(trainer or {})}
+    fields |= {"validation_iter": 4, "max_iter": 7, **of_trainer, **(trainer or {})}
     config = job(run, batch=2, callbacks={"stop": StopAt(*stop) if stop else None}, **fields)
     config.model, config.step = L(Stack)(**(model or {})), globals()[step or "weighted"]
     config.optimizer.lr, config.dataloader_val.dataset.length = 3e-3, 7 + bool(model and model.get("batch_norm"))
@@ -224,22 +239,17 @@ def every_parameter(model):
     return list(model.parameters())
 
 
-def on_ranks(count, steps):
-    """Each step has `make`'s arguments. Returns the errors, by run and rank."""
-    Path("steps.json").write_text(json.dumps(steps))
-    common = {
-        "WORLD_SIZE": str(count),
-        "ONWARD_STORE_FILE": str(Path(f"store{len(list(Path().iterdir()))}").absolute()),
-    }
-    processes = [start_python(__file__, RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **common) for rank in range(count)]
+def on_ranks(*launches):
+    """Each launch is a list of `make`'s arguments, for one number of ranks. Returns the errors, by run and rank."""
+    Path("launches.json").write_text(json.dumps(launches))
+    process = start_python(__file__, GLOO_SOCKET_IFNAME="lo")
     try:
-        results = [finish(process, timeout=600) for process in processes]
+        result = finish(process, timeout=1500)
     finally:
-        for process in processes:
-            process.kill()
-    assert [each.code for each in results] == [0] * count, "\n".join(each.err[-3000:] for each in results)
-    errors = [json.loads(each.out.splitlines()[-1]) for each in results]
-    return {run: [each.get(run) for each in errors] for run in errors[0]}
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert result.code == 0, result.err
+    return json.loads(result.out)
 
 
 def failing_when_told(write):
@@ -252,12 +262,44 @@ def failing_when_told(write):
     return write_own
 
 
-if __name__ == "__main__":
-    Snapshot.write_own, failures = failing_when_told(Snapshot.write_own), {}
-    for arguments in json.loads(Path("steps.json").read_text()):
-        print(arguments, file=sys.stderr)
+def be_rank(rank, count, steps, store):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), ONWARD_STORE_FILE=store)
+    failures = {}
+    with Path(f"rank{rank}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    for arguments in steps:
+        print(arguments, time.process_time(), file=sys.stderr)
         try:
             train(make(**arguments))
         except OnwardError as error:
             failures[arguments["run"]] = f"{type(error).__name__}: {error}"
-    print(json.dumps(failures))
+    Path(f"rank{rank}.json").write_text(json.dumps(failures))
+
+
+def launch(steps, store):
+    count, fork = LAYOUTS[steps[0]["layout"]][0], multiprocessing.get_context("fork")
+    running = [fork.Process(target=be_rank, args=(rank, count, steps, store)) for rank in range(count)]
+    for process in running:
+        process.start()
+    while running:
+        multiprocessing.connection.wait([each.sentinel for each in running])
+        if any(each.exitcode for each in running):
+            for each in running:
+                each.kill()
+            sys.exit("\n".join(Path(f"rank{rank}.log").read_text()[-3000:] for rank in range(count)))
+        running = [each for each in running if each.exitcode != 0]
+    errors = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(count)]
+    return {run: [each.get(run) for each in errors] for of_rank in errors for run in of_rank}
+
+
+if __name__ == "__main__":
+    # With more ranks than cores, gloo's thread spins when it preempts the one that holds its lock. This stops that.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    for module in ("onward.train.attempt", "onward.parallel.replicated", "onward.parallel.split", "torch._dynamo"):
+        importlib.import_module(module)  # Once, for all ranks.
+    gc.freeze()
+    Snapshot.write_own, errors = failing_when_told(Snapshot.write_own), {}
+    for number, steps in enumerate(json.loads(Path("launches.json").read_text())):
+        errors |= launch(steps, str(Path(f"store{number}").absolute()))
+    print(json.dumps(errors))

@@ -1,4 +1,4 @@
-"""Every layout on real ranks, against one process and against its own unbroken run. One launch for each size."""
+"""Every layout on real ranks, against a plain loop, one process and its own unbroken run. One launch for each size."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CHILDRENS_PATH, assert_same_run, command, history, report, saved_iterations, state_of, train
-from rank_jobs import LAYOUTS, make, on_ranks
+from rank_cases import CASES, plain_loop
+from rank_jobs import LAYOUTS, make, on_ranks, passes_of
 from safetensors.torch import load_file
 
 from onward import Config, ConfigError
@@ -18,9 +19,14 @@ from onward.parallel.shape import stage_lengths
 from onward.runs.checkpoints import list_checkpoints
 
 MANY = [name for name in LAYOUTS if name != "one"]
-DATA_PARALLEL = ["ddp2", "fsdp2", "ddp3", "fsdp3", "ddp4", "fsdp4", "hybrid"]
-NOISY = {"model": {"dropout": 0.2, "batch_norm": True}, "kind": "of rank", "trainer": {"max_iter": 12}}
-SHORT = {"max_iter": 6}
+# Without a pipeline, the masks are those of one process.
+DROPOUT = {layout: {} if "pp" in layout else {"model": {"dropout": 0.2}} for layout in MANY}
+NOISY = {"model": {"dropout": 0.2, "batch_norm": True}, "kind": "of rank", "trainer": {"max_iter": 5}}
+SHORT = {"max_iter": 5}
+TEN = {"max_iter": 10, "validation_iter": 10}
+LONG = {"max_iter": 20, "validation_iter": 10}
+RESIZED = {"run": "resized", "trainer": {**LONG, "global_batch_size": None, "grad_accum_iter": 2}}
+PLAIN = [(name, layout) for name, case in CASES.items() for layout in case.layouts.split()]
 
 # Each must come out as it does on one process.
 VARIANTS = {
@@ -61,16 +67,17 @@ REFUSALS = {
 
 def steps():
     for layout in MANY:
-        yield {"run": layout, "layout": layout}
+        yield {"run": layout, "layout": layout, **DROPOUT[layout]}
         yield {"run": f"{layout}-unbroken", "layout": layout, **NOISY}
-        yield from ({"run": f"{layout}-broken", "layout": layout, "stop": [stop], **NOISY} for stop in (1, 10, 99))
-    for layout in DATA_PARALLEL:
-        yield {"run": f"{layout}-dropout", "layout": layout, "model": {"dropout": 0.2}}
+        yield from ({"run": f"{layout}-broken", "layout": layout, "stop": [stop], **NOISY} for stop in (1, 4, 99))
+    for name, layout in PLAIN:
+        yield {"run": f"{layout}-{name}", "layout": layout, "kind": name}
+    yield {"run": "attention", "layout": "tp2", "kind": "attention dropout"}
     for name, (layouts, arguments) in VARIANTS.items():
         yield from ({"run": f"{layout}-{name}", "layout": layout, **arguments} for layout in layouts)
     for run, (layout, kind) in HALF.items():
         scaler = {"grad_scaler_args": {"init_scale": 2.0**18}} if kind == "fp16" else {}
-        yield {"run": run, "layout": layout, "trainer": {"max_iter": 10, "precision": kind, **scaler}}
+        yield {"run": run, "layout": layout, "trainer": {"max_iter": 8, "precision": kind, **scaler}}
     for run, (layout, lengths) in UNEVEN.items():
         arguments = {"layout": layout, "kind": "stream", "argument": lengths, "step": "mean_index", "trainer": SHORT}
         yield from (
@@ -94,18 +101,15 @@ def steps():
             }
     for layout in ("ddp2", "ddp3"):
         yield {"run": f"{layout}-index", "layout": layout, "step": "mean_index", "trainer": {"max_iter": 1}}
-    yield from ({"run": "asks", "layout": "ddp2", "step": "asks"} for _ in range(2))
-    yield from ({"run": "epochs", "layout": "ddp2", "stop": [stop]} for stop in (3, 7, 99))
+    yield from ({"run": "asks", "layout": "ddp2", "step": "asks", "trainer": TEN} for _ in range(2))
+    yield from ({"run": "epochs", "layout": "ddp2", "stop": [stop], "trainer": TEN} for stop in (3, 7, 99))
+    yield {"run": "ten", "layout": "ddp2", "trainer": TEN}
     yield {"run": "cache-run", "layout": "ddp2", "kind": "cache", "trainer": {"max_iter": 1}}
-    yield {
-        "run": "resized",
-        "layout": "ddp2",
-        "stop": [7],
-        "trainer": {"global_batch_size": None, "grad_accum_iter": 2},
-    }
-    yield {"run": "resized", "layout": "fsdp4", "trainer": {"global_batch_size": None, "grad_accum_iter": 2}}
+    yield {**RESIZED, "layout": "ddp2", "stop": [7]}
+    yield {**RESIZED, "layout": "one", "stop": [13]}
+    yield {**RESIZED, "layout": "fsdp4"}
     yield from (
-        {"run": "recut", "layout": layout, "stop": [stop]}
+        {"run": "recut", "layout": layout, "stop": [stop], "trainer": LONG}
         for layout, stop in (("pp2", 5), ("tp2", 9), ("fsdp-tp", 14), ("pp4", 99))
     )
     for layout in ("fsdp2", "pp2"):
@@ -120,15 +124,12 @@ def steps():
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder, errors = tmp_path_factory.mktemp("ranks"), {}
+    folder = tmp_path_factory.mktemp("ranks")
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", CHILDRENS_PATH)
         train(make("one", "one"))
         command("export", "one", "one.safetensors")
-        for count in (2, 3, 4):
-            errors |= on_ranks(count, [each for each in steps() if LAYOUTS[each["layout"]][0] == count])
-            if count == 2:
-                train(make("resized", "one", stop=[13], trainer={"global_batch_size": None, "grad_accum_iter": 2}))
+        errors = on_ranks(*([each for each in steps() if LAYOUTS[each["layout"]][0] == n] for n in (2, 1, 3, 4)))
     return SimpleNamespace(folder=folder, errors=errors)
 
 
@@ -165,6 +166,7 @@ def batch_of(layout):
 def test_only_what_should_fail_does(errors):
     assert errors.keys() == {
         *REFUSALS,
+        *(f"{layout}-{name}" for name, layout in PLAIN if CASES[name].refusal),
         *(f"{what}-{layout}" for what in ("ENOSPC1", "EACCES0") for layout in ("ddp2", "fsdp2")),
     }, errors
 
@@ -172,17 +174,30 @@ def test_only_what_should_fail_does(errors):
 @pytest.mark.parametrize("layout", MANY)
 def test_the_same_mathematics(errors, layout):
     assert min(row.get("grad_norm", 9) for row in history(layout)[:6]) > 0.5  # Clipping is at work.
-    assert_as_on_one_process(layout, **batch_of(layout))
+    assert_as_on_one_process(layout, **DROPOUT[layout], **batch_of(layout))
 
 
-@pytest.mark.parametrize("layout", DATA_PARALLEL)
-def test_the_same_dropout(errors, layout):
-    assert_as_on_one_process(f"{layout}-dropout", model={"dropout": 0.2}, **batch_of(layout))
+@pytest.mark.parametrize(("name", "layout"), PLAIN)
+def test_as_a_plain_loop_or_refused(errors, name, layout):
+    run = f"{layout}-{name}"
+    if refusal := CASES[name].refusal:
+        kind = "LastingError" if name.startswith("late") else "ConfigError"
+        assert all(each.startswith(kind) and refusal in each for each in errors[run]), errors[run]
+        return
+    (parameters, loss), found = plain_loop(name, passes_of(layout)), state_of(run)["model"]
+    torch.testing.assert_close({key: found[key] for key in parameters}, parameters, rtol=1e-5, atol=1e-5)
+    assert history(run)[-1]["val_loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_tensor_parallel_heads_have_their_own_attention_dropout(errors):
+    first, second = (Path(f"heads{rank}").read_text().splitlines() for rank in (0, 1))
+    assert len(first) == len(second) > 10
+    assert sum(one == other for one, other in zip(first, second, strict=True)) <= 1  # A short sequence may, by chance.
 
 
 @pytest.mark.parametrize("layout", MANY)
 def test_a_resume_is_exact_with_batch_norm_and_state_that_differs_by_rank(errors, layout):
-    assert [each["start_iteration"] for each in report(f"{layout}-broken")["attempts"]] == [0, 1, 10]
+    assert [each["start_iteration"] for each in report(f"{layout}-broken")["attempts"]] == [0, 1, 4]
     assert_same_run(f"{layout}-broken", f"{layout}-unbroken")
     assert len(report(f"{layout}-broken")["ranks"]) == LAYOUTS[layout][0]
     last = (list_checkpoints(Path(f"{layout}-{each}/checkpoints"))[-1] for each in ("broken", "unbroken"))
@@ -215,7 +230,7 @@ def test_ddp_without_the_search_for_unused_parameters_is_exact_too(errors, run):
 @pytest.mark.parametrize("run", ["resized", "recut"])
 def test_a_run_that_changes_its_layout(errors, run):
     assert len(report(run)["attempts"]) == {"resized": 3, "recut": 4}[run]
-    assert_as_on_one_process(run)
+    assert_as_on_one_process(run, trainer=LONG)
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "pp2"])
@@ -266,18 +281,18 @@ class TestTroubleOnOneRank:
     def test_all_skip_a_nan(self, errors, layout):
         state = state_of(f"nan1-{layout}")
         assert all(each.isfinite().all() for each in (*state["model"].values(), *state["ema"]["weights"].values()))
-        assert state["optimizers"]["default"]["state"]["head.bias"]["step"] == 5
+        assert state["optimizers"]["default"]["state"]["head.bias"]["step"] == 4
 
 
 def test_without_callbacks_one_ranks_request_and_signal_still_count_in_their_iteration(errors):
-    assert [each["end_iteration"] for each in report("asks")["attempts"]] == [8, 20]
+    assert [each["end_iteration"] for each in report("asks")["attempts"]] == [8, 10]
     assert "saved iteration 5 " in Path("asks/attempts/0001/rank0.log").read_text()
-    assert_same_run("asks", "ddp2")
+    assert_same_run("asks", "ten")
 
 
 def test_a_stop_on_an_epochs_last_batch_and_within_the_third_epoch(errors):
     assert [each["start_iteration"] for each in report("epochs")["attempts"]] == [0, 3, 7]
-    assert_same_run("epochs", "ddp2")
+    assert_same_run("epochs", "ten")
 
 
 def test_rank_0_goes_first(errors):

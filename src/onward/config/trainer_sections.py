@@ -178,7 +178,7 @@ class TrainerConfig(Section):
     So do the mode `max-autotune-no-cudagraphs` and the backends `eager` and `aot_eager`.
     """
     activation_checkpointing: bool = setting(False)
-    """Recompute each layer in the backward pass. BatchNorm's statistics then see each batch twice."""
+    """Recompute each layer in the backward pass."""
     memory_format: Literal["preserve_format", "channels_last"] = setting("preserve_format")
     """`channels_last` applies to the 4-D tensors of the batch, and of a model that is not split among ranks."""
     cudnn: CudnnConfig = setting(CudnnConfig)

@@ -1,12 +1,10 @@
 """Finding a model's layers, which are the units of sharding, of stages and of recomputation."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from onward.errors import ConfigError
 
@@ -61,7 +59,3 @@ def wrap_forward(layer: nn.Module, wrap: Callable[[Any], Any]) -> Callable[[], N
     before = vars(layer).get("forward")
     layer.forward = wrap(layer.forward)
     return lambda: vars(layer).update(forward=before) if before else delattr(layer, "forward")
-
-
-def recomputing(forward: Any) -> Any:
-    return functools.partial(checkpoint, forward, use_reentrant=False)

@@ -13,7 +13,8 @@ from torch.overrides import has_torch_function_unary
 
 from onward.config.sections import Config
 from onward.errors import ConfigError
-from onward.parallel.layers import layers_of, recomputing, wrap_forward
+from onward.parallel.layers import layers_of, wrap_forward
+from onward.parallel.recomputation import recomputing
 from onward.parallel.shape import Shape
 from onward.parallel.tensors import norms_of, stacked
 from onward.parallel.world import World
@@ -75,7 +76,7 @@ class Layout:
                     "trainer.activation_checkpointing needs layers; put them in a ModuleList or Sequential"
                 )
             for layer in layers:
-                self._undo.callback(wrap_forward(layer, recomputing))
+                self._undo.callback(wrap_forward(layer, functools.partial(recomputing, layer)))
 
     def _settle(self, module: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
         materialize(module)

@@ -1,6 +1,5 @@
 """What all layouts of many ranks have in common."""
 
-import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from onward.config.sections import Config
 from onward.config.units import parse_duration
 from onward.errors import ConfigError
+from onward.parallel.buffers import SharedBuffers
 from onward.parallel.groups import groups_of
 from onward.parallel.layout import Layout, Outcome, Scalar, Work, weighted_sums
 from onward.parallel.shape import Shape
@@ -38,6 +38,8 @@ def embeddings_of(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]
 
 class ManyRanks(Layout):
     _model: nn.Module
+    _buffers: SharedBuffers
+    _known: set[int]  # The `id` of each parameter whose gradient is reduced.
 
     def __init__(self, config: Config, world: World, shape: Shape, device: torch.device) -> None:
         super().__init__(config, world, shape, device)
@@ -65,10 +67,23 @@ class ManyRanks(Layout):
         dist.broadcast(moved, src=0)
         flat.copy_(moved)
 
+    def _note_contents(self, model: nn.Module) -> None:
+        """Once the model is this rank's part. A collective."""
+        self._known = set(map(id, model.parameters()))
+        self._buffers = SharedBuffers(model, model.named_modules(), self.world)
+
+    def _check_known(self, parameters: list[nn.Parameter]) -> None:
+        if not self._known.issuperset(map(id, parameters)):
+            raise ConfigError(
+                "a parameter was added during the run, and ranks would not share its gradient; "
+                "build the model with it, frozen until it is needed"
+            )
+
     def _share_buffers(self) -> None:
-        if self.config.trainer.ddp.broadcast_buffers and (group := self._groups.data) is not None:
-            send = functools.partial(dist.broadcast, src=self._groups.first_data_rank, group=group)
-            in_buckets(self._model.buffers(), self._bucket_bytes, send)
+        groups = self._groups
+        if self.config.trainer.ddp.broadcast_buffers and groups.data is not None:
+            source, stages = groups.first_data_rank, self.shape.stages
+            self._buffers.broadcast(source, groups.data, self._bucket_bytes, self.stage, stages)
 
     def before_validation(self) -> None:
         self._share_buffers()

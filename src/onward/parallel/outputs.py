@@ -1,50 +1,183 @@
-"""A layer's output on its way to another stage: its tensors, and a header by which the receiver allocates them."""
+"""What layers have computed, on its way to another stage: tensors, and a header by which the receiver places them.
 
-from typing import Any
+The output of a stage's last layer travels whole. So does whatever a loss may want of the earlier ones, such as the
+balancing term of a mixture of experts: the small tensors that they return beside their output or leave in attributes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.errors import ConfigError
+from onward.parallel.activations import Share
+from onward.shards import is_cut
 
-HEADER_LENGTH = 64
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
-
-
-def tensors_of(output: Any) -> list[Tensor]:
-    return [each for each in (output if isinstance(output, tuple | list) else [output]) if each is not None]
-
-
-def shaped(output: Any, tensors: list[Tensor]) -> Any:
-    """The tensors in the places of the output's own."""
-    if not isinstance(output, tuple | list):
-        return tensors[0]
-    rest = iter(tensors)
-    return tuple(None if each is None else next(rest) for each in output)
+_MADE_UP = "_onward_made_up"
+_ALWAYS_SMALL = 4096  # Elements. A larger tensor is small if it is smaller than its layer's output.
+_ATOMS = (bool, int, float, str, type(None))
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
-def describe(output: Any) -> list[int]:
-    """The number of items, or -1 for a bare tensor; then each one's dtype, `requires_grad` and shape."""
-    several = isinstance(output, tuple | list)
-    numbers = [len(output) if several else -1]
-    for each in output if several else [output]:
-        if each is not None and not (type(each) is Tensor and each.dtype in _DTYPES):
+class Result(NamedTuple):
+    """Of one call of a layer."""
+
+    output: Any
+    attributes: dict[tuple[str, str], Any]  # Those that it has set, by the module's name in the layer and their own.
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A tensor in a header. One that stays behind has no number."""
+
+    number: int | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    is_share: bool
+
+
+def main_tensor(output: Any) -> Any:
+    """What the next layer must be given."""
+    if isinstance(output, tuple | list):
+        return next((each for each in output if each is not None), None)
+    return output
+
+
+def is_made_up(tensor: Any) -> bool:
+    return hasattr(tensor, _MADE_UP)
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a tensor that stayed behind. A loss that uses it is found out, and other code gets no plausible numbers."""
+    is_float = dtype.is_floating_point or dtype.is_complex
+    tensor = torch.full((), torch.nan if is_float else 0, dtype=dtype, device=device).expand(shape)
+    setattr(tensor, _MADE_UP, True)
+    return tensor.requires_grad_(is_float)
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_map(function, each) for each in value)
+    if type(value) is dict:
+        return {key: _map(function, each) for key, each in value.items()}
+    return value if type(value) in _ATOMS else function(value)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list) or type(value) is dict:
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return type(value) in _ATOMS or isinstance(value, Tensor)
+
+
+class Attributes:
+    """Finds the attributes that a call of a layer sets."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._modules = dict(layer.named_modules())
+        self._before: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    def _all(self) -> dict[tuple[str, str], Any]:
+        return {
+            (name, key): value
+            for name, module in self._modules.items()
+            for key, value in vars(module).items()
+            if key not in _TORCHS_OWN
+        }
+
+    def before_call(self) -> None:
+        self._before = {place: (value, _contents(value)) for place, value in self._all().items()}
+
+    def after_call(self, device: torch.device) -> dict[tuple[str, str], Any]:
+        before, self._before, found = self._before, {}, {}
+        for place, value in self._all().items():
+            old, contents = before.get(place, (self, None))
+            if value is old and _contents(value) == contents:
+                continue
+            if value is old and isinstance(value, list) and contents:  # It has results of other micro-batches too.
+                found[place] = [_made_up((), torch.float32, device)]
+            elif _is_plain(value) and not self._is_derived_weight(*place):
+                found[place] = _map(lambda each: each, value)
+        return found
+
+    def _is_derived_weight(self, name: str, key: str) -> bool:
+        """As `weight` is from `weight_orig` under spectral norm."""
+        return any(each.startswith(f"{key}_") for each in self._modules[name]._parameters.keys())  # noqa: SIM118
+
+    def count_hooks(self) -> int:
+        return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in self._modules.values())
+
+
+def _contents(value: Any) -> Any:
+    """Enough to tell that a container has been written to. Its items are kept, so that their ids stay theirs."""
+    if isinstance(value, list):
+        return (len(value), _Same(value[-1])) if value else None
+    return [_Same(each) for each in value.values()] if type(value) is dict else None
+
+
+@dataclass(eq=False)
+class _Same:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def pack(results: list[Result]) -> tuple[Any, list[Tensor]]:
+    """A header, and the tensors that travel. Each is there once, and the last layer's main tensor is the first."""
+    tensors: dict[int, tuple[int, Tensor]] = {}  # By `id`, with their numbers.
+
+    def form(value: Any, travels: Callable[[Tensor], bool]) -> _Form | None:
+        if not isinstance(value, Tensor):
+            return None
+        if _can_travel(value) and travels(value):
+            tensors.setdefault(id(value), (len(tensors), value))
+        number = tensors[id(value)][0] if id(value) in tensors else None
+        return _Form(number, tuple(value.shape), value.dtype, value.requires_grad, isinstance(value, Share))
+
+    def of_last_output(value: Any) -> _Form | None:
+        if not isinstance(value, Tensor) or not _can_travel(value):
             raise ConfigError(
-                f"in a pipeline a layer must give a tensor or a tuple of them, not a {type(each).__name__}"
+                f"in a pipeline a layer must give a tensor or a tuple of them, not a {type(value).__name__}"
             )
-        numbers += [-1] if each is None else [_DTYPES.index(each.dtype), each.requires_grad, each.ndim, *each.shape]
-    if len(numbers) > HEADER_LENGTH:
-        raise ConfigError("in a pipeline a layer may give only a few tensors; let it give what the next one needs")
-    return numbers + [0] * (HEADER_LENGTH - len(numbers))
+        return form(value, lambda _: True)
+
+    def of_result(result: Result) -> Any:
+        main = main_tensor(result.output)
+        limit = max(main.numel() - 1 if isinstance(main, Tensor) else 0, _ALWAYS_SMALL)
+        return _map(lambda value: form(value, lambda each: each is not main and each.numel() <= limit), result)
+
+    of_last_output(main_tensor(results[-1].output))
+    _map(of_last_output, results[-1].output)
+    header = [of_result(each) for each in results]
+    return header, [tensor for _, tensor in tensors.values()]
 
 
-def allocate(header: list[int], device: torch.device) -> Any:
-    numbers, items = iter(header[1:]), list[Tensor | None]()
-    for _ in range(abs(header[0])):
-        if (code := next(numbers)) < 0:
-            items.append(None)
-        else:
-            wants_gradient, ndim = bool(next(numbers)), next(numbers)
-            shape = [next(numbers) for _ in range(ndim)]
-            items.append(torch.empty(shape, dtype=_DTYPES[code], device=device, requires_grad=wants_gradient))
-    return items[0] if header[0] < 0 else tuple(items)
+def _can_travel(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (is_cut(tensor) or is_made_up(tensor) or tensor.is_meta)
+
+
+def allocate(header: Any, device: torch.device, share: type[Tensor]) -> list[Tensor]:
+    """For the tensors that travel. `share` is the type for what was a tensor-parallel share."""
+    forms: dict[int | None, _Form] = {}
+    _map(lambda form: forms.setdefault(form.number, form), header)
+    forms.pop(None, None)
+    tensors = []
+    for form in (forms[number] for number in range(len(forms))):
+        tensor = torch.empty(form.shape, dtype=form.dtype, device=device)
+        tensors.append((tensor.as_subclass(share) if form.is_share else tensor).requires_grad_(form.requires_grad))
+    return tensors
+
+
+def unpack(header: Any, tensors: list[Tensor], device: torch.device) -> list[Result]:
+    """With copies of the tensors that need a gradient, since what comes next may work in place."""
+    copies = [each.clone() if each.requires_grad else each for each in tensors]
+
+    def tensor_of(form: _Form) -> Tensor:
+        return _made_up(form.shape, form.dtype, device) if form.number is None else copies[form.number]
+
+    return [Result(*each) for each in _map(tensor_of, header)]

@@ -1,14 +1,17 @@
 """Pipeline stages.
 
-Every stage runs the user's whole step. The layers of other stages are stand-ins: the one before this
-stage's layers gives what the previous stage sent, and the one after them sends and leaves the step. So
+Every stage runs the user's whole step. The layers of other stages are stand-ins: those before this
+stage's layers give what the previous stage sent, and after its own it sends and leaves the step. So
 any model that passes a tensor through a list of layers works unchanged, without tracing.
 
 `torch.distributed.pipelining` is not used for the sending, because its stages fix their shapes in a
 trial pass: batches of different lengths would fail, and the step would run once too often.
 """
 
-from collections import deque
+import copy
+import functools
+import pickle
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,31 +20,50 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.errors import ConfigError
+from onward.parallel.activations import share_type
 from onward.parallel.groups import Groups
 from onward.parallel.layers import with_own_parameters
-from onward.parallel.outputs import HEADER_LENGTH, allocate, describe, shaped, tensors_of
+from onward.parallel.outputs import Attributes, Result, allocate, is_made_up, main_tensor, pack, unpack
 from onward.parallel.shape import stage_lengths
 
-_MADE_UP = "_onward_made_up"
+_next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class StageDone(GeneratorExit):
     """Leaves the step. As no `Exception`, it passes the user's handlers and counts as no error in a span."""
 
 
-class _StandIn(nn.Module):
-    def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
-        super().__init__()
-        vars(self).update(_answer=answer, _layer=layer.to("meta"))
+def _stand_in(layer: nn.Module, uses: Counter[nn.Module], answer: Callable[..., Any]) -> nn.Module:
+    """The layer without its state, so that the model's code still finds its class, its settings and its parts.
 
-    def __getattr__(self, name: str) -> Any:
-        """The model's code may read a layer's settings."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(vars(self)["_layer"], name)
+    `uses` counts each module's places in the model. One that has a place elsewhere too is left as it is.
+    """
+    inside = Counter(module for _, module in layer.named_modules(remove_duplicate=False))
+    own = {module for module, count in inside.items() if uses[module] == count}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["_answer"]()
+    def emptied(module: nn.Module) -> nn.Module:
+        if module in own:
+            module.to_empty(device="meta", recurse=False)
+        else:
+            module = copy.copy(module)
+        weights = {key: each if each is None else _on_meta(each) for key, each in module._parameters.items()}
+        buffers = {key: each if each is None else _on_meta(each) for key, each in module._buffers.items()}
+        children = {key: each if each is None else emptied(each) for key, each in module._modules.items()}
+        vars(module).update(vars(nn.Module()) | weights | buffers, training=module.training, _modules=children)
+        vars(module).update(_save_to_state_dict=_nothing, _load_from_state_dict=_nothing, _apply=_nothing)
+        return module
+
+    layer = emptied(layer)
+    layer.forward = answer
+    return layer
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta")
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 class Stage:
@@ -57,21 +79,29 @@ class Stage:
         lengths = stage_lengths(len(layers), stages)
         self._own = range(sum(lengths[: self.number]), sum(lengths[: self.number + 1]))
         self._name, self._layers, self._groups, self._device = name, layers, groups, device
+        self._share_type = share_type(groups.tensor_mesh) if groups.shape.tensor > 1 else Tensor
         self.is_last = self.number == stages - 1
         self.on_entry: Callable[[], None] | None = None  # Set while a schedule runs.
         self._flights: deque[tuple[list[Tensor], list[Tensor]]] = deque()  # What came in and went out.
         self._sends: list[Any] = []
-        self._came: Any = None
+        self._results: list[Result] = []  # Of the layers from the first on, as far as this pass knows them.
         self._leaves: list[Tensor] = []  # As received; their gradients go back to the previous stage.
         self._previous: Any = None
-        self._called = self._checked = False
+        self._called = False
+        self.checks = False  # In this pass the step runs to its end on every stage, so that each can look at the loss.
+        self._hook_count = 0  # In this stage's layers, at the latest pass.
+        self._checked_with: int | None = None  # So many hooks.
+        self._nodes: dict[int, range] = {}  # By layer, the numbers that autograd has given to its operations.
         self._model = model
+        uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         for index, key in enumerate(list(layers._modules)):
             if index not in self._own:
-                layers._modules[key] = _StandIn(layers[index], lambda index=index: self._answer(index))  # type: ignore[misc]
+                layers._modules[key] = _stand_in(layers[index], uses, functools.partial(self._answer, index))
 
     def watch(self) -> None:
         """Once the layers have their other hooks, so that these see what the model's own code sees."""
+        self._attributes = {index: Attributes(self._layers[index]) for index in self._own}
+        self._outer_parameters = set(self._model.parameters()) - set(self._layers.parameters())
         for index, layer in enumerate(self._layers):
             layer.register_forward_pre_hook(
                 lambda _, args, kwargs, index=index: self._enter(index, args, kwargs), with_kwargs=True, prepend=True
@@ -82,113 +112,157 @@ class Stage:
         if index == 0:
             if self.on_entry is not None and self._called:
                 raise ConfigError("in a pipeline the step must call the model once; join its inputs into one batch")
-            self._called, self._came = True, self._receive() if self.number else None
-        elif not any(tensors_of(self._previous)[0] is each for each in (*args, *kwargs.values())):
+            self._called, self._results = True, self._receive() if self.number else []
+        elif not any(main_tensor(self._previous) is each for each in (*args, *kwargs.values())):
             raise ConfigError(
                 f"in a pipeline each layer of {self._name or 'the model'} must be given the output of the one before "
                 f"as it is, and layer {index} is not; move what happens between them into the layers"
             )
         if index == self._own.start and self.on_entry is not None:
             self.on_entry()
+            self._hook_count = sum(each.count_hooks() for each in self._attributes.values())
+        if index in self._own:
+            self._attributes[index].before_call()
+            self._nodes[index] = range(_next_node_number(), 0)
 
     def _leave(self, index: int, output: Any) -> None:
         self._previous = output if index < len(self._layers) - 1 else None
-        if index != self._own[-1]:
-            return
+        if index in self._own:
+            self._nodes[index] = range(self._nodes[index].start, _next_node_number())
+            self._results.append(Result(output, self._attributes[index].after_call(self._device)))
+        if index == self._own[-1]:
+            self._hand_on()
+        if index == len(self._layers) - 1:
+            self._results = []
+
+    def _hand_on(self) -> None:
+        """After this stage's last layer."""
+        header, tensors = pack(self._results)
         if not self.is_last:
-            self._send(output)
+            self._send(header, tensors)
         if self.on_entry is None:  # Outside a schedule, every stage goes on with the last layer's true output.
-            self._came = self._share(output)
+            self._share(header, tensors)
             self.drain()
             return
-        self._flights.append((tensors_of(self._came), tensors_of(output)))
-        if not self.is_last:
+        self._flights.append((self._leaves, tensors))
+        if self.checks:
+            self._share(header, tensors)
+        elif not self.is_last:
             raise StageDone
 
-    def _answer(self, index: int) -> Any:
-        if index in (self._own.start - 1, len(self._layers) - 1):
-            return self._came
-        return shaped(self._came, [_made_up(each) for each in tensors_of(self._came)])
+    def _answer(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        output, attributes = self._results[index]
+        for (name, key), value in attributes.items():
+            vars(self._layers[index].get_submodule(name))[key] = value
+        return output
 
-    def _send(self, output: Any) -> None:
-        groups = self._groups
-        header = torch.tensor(describe(output), dtype=torch.int64, device="cpu")
-        self._sends.append(dist.isend(header, groups.next_rank, groups.headers))
-        for tensor in tensors_of(output):
-            self._sends.append(dist.isend(tensor.detach().contiguous(), groups.next_rank, groups.forward))
+    def _wire(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._device).contiguous()
 
-    def _receive(self) -> Any:
-        groups, header = self._groups, torch.empty(HEADER_LENGTH, dtype=torch.int64, device="cpu")
-        dist.recv(header, groups.previous_rank, groups.headers)
-        output = allocate(header.tolist(), self._device)
-        for tensor in tensors_of(output):
+    def _send(self, header: Any, tensors: list[Tensor]) -> None:
+        groups, text = self._groups, torch.frombuffer(bytearray(pickle.dumps(header)), dtype=torch.uint8)
+        for each in (torch.tensor([len(text)], device="cpu"), text):
+            self._sends.append(dist.isend(each, groups.next_rank, groups.headers))
+        for tensor in tensors:
+            self._sends.append(dist.isend(self._wire(tensor), groups.next_rank, groups.forward))
+
+    def _receive(self) -> list[Result]:
+        groups, length = self._groups, torch.empty(1, dtype=torch.int64, device="cpu")
+        dist.recv(length, groups.previous_rank, groups.headers)
+        text = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        dist.recv(text, groups.previous_rank, groups.headers)
+        header = pickle.loads(text.numpy().tobytes())
+        self._leaves = allocate(header, self._device, self._share_type)
+        for tensor in self._leaves:
             dist.recv(tensor.detach(), groups.previous_rank, groups.forward)
-        self._leaves = tensors_of(output)
-        # Copies, since a layer may work in place.
-        return shaped(output, [each.clone() if each.requires_grad else each for each in self._leaves])
+        return unpack(header, self._leaves, self._device)
 
-    def _share(self, output: Any) -> Any:
-        groups = self._groups
-        header = torch.tensor(describe(output), dtype=torch.int64, device="cpu")
-        dist.broadcast(header, groups.last_rank, groups.headers)
-        shared = (
-            shaped(output, [each.detach().contiguous() for each in tensors_of(output)])
-            if self.is_last
-            else allocate(header.tolist(), self._device)
-        )
-        for tensor in tensors_of(shared):
-            dist.broadcast(tensor.detach(), groups.last_rank, groups.forward)
-        return shared
+    def _share(self, header: Any, tensors: list[Tensor]) -> None:
+        """The last stage's results, for the stand-ins that the other stages have yet to call."""
+        groups, box = self._groups, [header]
+        dist.broadcast_object_list(box, groups.last_rank, groups.headers)
+        if not self.is_last:
+            tensors = allocate(box[0], self._device, self._share_type)
+        for tensor in tensors:
+            dist.broadcast(self._wire(tensor), groups.last_rank, groups.forward)
+        if not self.is_last:
+            self._results = unpack(box[0], tensors, self._device)
 
     def forward(self, run: Callable[[], Tensor | None]) -> Tensor | None:
-        """Only the last stage gets a loss."""
+        """Only the last stage gets a loss. `run` gives none for a micro-batch that the step has passed over."""
         self._called, self._leaves, waiting = False, [], len(self._flights)
         try:
             loss = run()
         except StageDone:
             loss = None
         if len(self._flights) == waiting:
-            raise ConfigError(f"in a pipeline the step must call the model, with every layer of {self._name or 'it'}")
-        if loss is not None and not self._checked:
-            self._checked = True
-            self._check_sources(loss, self._flights[-1][1])
-        self._flights[-1] = (self._leaves, self._flights[-1][1])
-        self._came = self._previous = None
-        return loss
+            if loss is not None or self._called:
+                raise ConfigError(
+                    f"in a pipeline the step must call the model, with every layer of {self._name or 'it'}"
+                )
+            self._flights.append(([], []))
+        self._results, self._previous = [], None
+        return loss if self.is_last else None
 
-    def _check_sources(self, loss: Tensor, last_output: list[Tensor]) -> None:
-        """A term that reaches the layers in another way would lack what the other stages' layers add to it."""
-        seen, todo = {None, *(each.grad_fn for each in last_output)}, list[Any]([loss.grad_fn])
-        outside = set(self._model.parameters()) - set(self._layers.parameters())
+    def wants_check(self) -> bool:
+        """At first, and when the layers have got a new hook, by which a loss might take their results."""
+        return self._checked_with is None or self._hook_count > self._checked_with
+
+    def lacks_terms(self, loss: Tensor) -> bool:
+        """Whether the loss reaches the layers in another way than through what travels between the stages."""
+        if not self._called or not self._flights:
+            return False
+        if self.checks:
+            self._checked_with = self._hook_count
+        if loss.is_meta:
+            return True
+        seen, todo = {None, *(each.grad_fn for each in self._flights[-1][1])}, list[Any]([loss.grad_fn])
         while todo:
             if (node := todo.pop()) not in seen:
                 seen.add(node)
                 todo += [each for each, _ in node.next_functions]
                 source = getattr(node, "variable", None)
-                if hasattr(source, _MADE_UP) or (isinstance(source, nn.Parameter) and source not in outside):
-                    raise ConfigError(
-                        "in a pipeline the loss may use the layers only through the last one's output, and this one "
-                        "uses their weights or an earlier output; pass such terms on from layer to layer in a tuple"
-                    )
+                if is_made_up(source) or (isinstance(source, nn.Parameter) and source not in self._outer_parameters):
+                    return True
+                if not self.is_last and any(node._sequence_nr() in each for each in self._nodes.values()):
+                    return True  # From a part of a layer that has no weights, or frozen ones.
+        return False
 
     def backward(self, loss: Tensor | None) -> None:
         """Of the oldest micro-batch in flight."""
-        groups, (came, went) = self._groups, self._flights.popleft()
+        came, went = self._flights.popleft()
         if loss is not None:
             loss.backward()
-        elif went := [each for each in went if each.requires_grad]:
-            gradients = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in went]
-            for gradient in gradients:
-                dist.recv(gradient, groups.next_rank, groups.backward)
-            torch.autograd.backward(went, gradients)
-        for leaf in came:
-            if leaf.requires_grad:
-                gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
-                self._sends.append(dist.isend(gradient, groups.previous_rank, groups.backward))
+        elif not self.is_last:
+            self._take_gradients(went)
+        self._send_gradients(came)
 
-    def outer_buffers(self) -> list[Tensor]:
-        inner = set(self._layers.buffers())
-        return [each for each in self._model.buffers() if each not in inner]
+    def _take_gradients(self, went: list[Tensor]) -> None:
+        groups, used = self._groups, torch.tensor([each.requires_grad for each in went], dtype=torch.bool, device="cpu")
+        if used[1:].any():  # What the loss has not used must give the weights no gradient, not one of 0.
+            dist.recv(used, groups.next_rank, groups.headers)
+        went = [each for each, flag in zip(went, used.tolist(), strict=True) if flag]
+        gradients = [torch.empty(each.shape, dtype=each.dtype, device=self._device) for each in went]
+        for gradient in gradients:
+            dist.recv(gradient, groups.next_rank, groups.backward)
+        if went:
+            torch.autograd.backward(went, [each.to(own.device) for each, own in zip(gradients, went, strict=True)])
+
+    def _send_gradients(self, came: list[Tensor]) -> None:
+        groups = self._groups
+        if came and came[0].requires_grad and came[0].grad is None:  # FSDP needs every backward pass.
+            came[0].grad = torch.zeros_like(came[0])
+        if any(each.requires_grad for each in came[1:]):
+            used = torch.tensor([each.grad is not None for each in came], device="cpu")
+            self._sends.append(dist.isend(used, groups.previous_rank, groups.headers))
+        for leaf in came:
+            if leaf.grad is not None:
+                self._sends.append(dist.isend(leaf.grad.contiguous(), groups.previous_rank, groups.backward))
+
+    def outer_modules(self) -> list[tuple[str, nn.Module]]:
+        """Those that every stage has, with their names."""
+        inner = set(self._layers.modules())
+        return [(name, each) for name, each in self._model.named_modules() if each not in inner]
 
     def drain(self) -> None:
         sends, self._sends = self._sends, []
@@ -200,10 +274,3 @@ def schedule(kind: str, stage: int, stages: int, count: int) -> list[bool]:
     """A stage's passes in order; True is a forward one."""
     ahead = count if kind == "gpipe" else min(stages - stage - 1, count)
     return [True] * ahead + [True, False] * (count - ahead) + [False] * ahead
-
-
-def _made_up(like: Tensor) -> Tensor:
-    """For another stage's layer. Code that uses it after all is found out, or at least gets no plausible numbers."""
-    tensor = torch.full_like(like, torch.nan if like.is_floating_point() else 0, requires_grad=like.requires_grad)
-    setattr(tensor, _MADE_UP, True)
-    return tensor

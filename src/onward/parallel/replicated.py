@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from onward.errors import ConfigError
 from onward.parallel.layout import Scalar, Weighing, Work, backward, correction
 from onward.parallel.many import Caller, ManyRanks, embeddings_of
+from onward.parallel.tensors import sum_gradients
 
 
 @contextlib.contextmanager
@@ -35,6 +37,7 @@ class Replicated(ManyRanks):
         self._check_embeddings(model)
         self._start_alike(model)
         super().prepare(model, materialize)
+        self._note_contents(model)
         self._parameters = list(model.parameters())
         self._caller = Caller(model)
         # Its gradient is the sum of the weights, which so travels with the others and needs no collective of its own.
@@ -66,6 +69,7 @@ class Replicated(ManyRanks):
                 static_graph=config.static_graph,
             )
         self._trainable = trainable
+        self._frozen = [each for each in self._parameters if not each.requires_grad]
         # Unless it looks for unused parameters, DDP regroups its buckets after its first passes, which changes
         # the order of the sums. A resumed run must have the same throughout, so those passes are made-up ones.
         for _ in range(0 if self._has_sparse else 1 if self._finds_unused else 3):
@@ -77,7 +81,7 @@ class Replicated(ManyRanks):
 
     def _nothing(self) -> Tensor:
         """A loss of 0 that reaches every trainable parameter."""
-        touched = (each.reshape(-1)[:0].sum() for each in self._parameters if each.requires_grad)
+        touched = (each.reshape(-1)[:0].sum().real for each in self._parameters if each.requires_grad)
         return sum(touched, self._tally * 0)
 
     def accumulate(self, work: Work) -> Weighing:
@@ -93,9 +97,34 @@ class Replicated(ManyRanks):
                 return self._tally * 0 if self._finds_unused else self._nothing()
             return loss + self._tally * (outcome.weight * self.shape.data)
 
+        thawed: set[int] = set()  # Places in `_frozen`.
         for index in range(work.passes):
             with contextlib.nullcontext() if index == work.passes - 1 else wrapper.no_sync():
-                backward(wrapper(lambda index=index: loss_of(index)))
+                loss = wrapper(lambda index=index: loss_of(index))
+                thawed.update(place for place, each in enumerate(self._frozen) if each.requires_grad)
+                backward(loss)
+        if thawed:
+            self._reduce_late([self._frozen[place] for place in sorted(thawed)])
+        if not self._finds_unused:
+            self._check_none_frozen()
         total, self._tally.grad = self._tally.grad, None
         assert total is not None
         return correction(expected[0], total)
+
+    def _reduce_late(self, parameters: list[nn.Parameter]) -> None:
+        """Those that the step itself has unfrozen, of which DDP knows nothing."""
+        flags = self.world.agree(*(each.grad is not None for each in parameters))
+        used = [each for each, flag in zip(parameters, flags, strict=True) if flag]
+        sum_gradients(used, self._bucket_bytes, self._groups.data, self.shape.data)
+
+    def _check_none_frozen(self) -> None:
+        """DDP would wait for such a parameter's gradient, and meanwhile reduce none of its bucket."""
+        if any(was and not each.requires_grad for was, each in zip(self._trainable, self._parameters, strict=True)):
+            raise ConfigError(
+                "a parameter was frozen within an iteration, which needs trainer.ddp's defaults; "
+                "use those, or freeze it in on_iteration_start"
+            )
+
+    def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float, clips: bool) -> Scalar | None:
+        self._check_known(parameters)
+        return super().gradient_norm(parameters, norm_type, clips)

@@ -4,8 +4,9 @@ import contextlib
 import copy
 import fnmatch
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,11 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onward.errors import ConfigError
+from onward.parallel.activations import mark_shares
 from onward.parallel.layers import with_own_parameters, wrap_forward
 from onward.parallel.shape import divisors
+from onward.shards import is_cut
 
 _MANAGED = "_is_fsdp_managed_module"
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -26,6 +29,24 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise_gather": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_split": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a parameter that is cut. While FSDP has gathered it, another object is there."""
+
+    module: nn.Module
+    name: str
+    sharded: Any
+
+
+def slots_of(module: nn.Module) -> list[Slot]:
+    places = ((part, name, each) for part in module.modules() for name, each in part._parameters.items())
+    return [Slot(part, name, each) for part, name, each in places if is_cut(each)]
+
+
+def is_sharded(parameter: Any) -> bool:
+    """By FSDP."""
+    return is_cut(parameter) and "shard" in parameter.device_mesh.mesh_dim_names
 
 
 def planned_modules(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[nn.Module, ParallelStyle]:
@@ -73,21 +94,68 @@ def cut_tensors(module: nn.Module, planned: dict[nn.Module, ParallelStyle], mesh
     """Those of `planned` that lie in the module, which are then taken off it."""
     for part in [each for each in module.modules() if each in planned]:
         frozen = [name for name, each in part.named_parameters() if not each.requires_grad]
-        parallelize_module(part, mesh, planned.pop(part), src_data_rank=None)
+        style = planned.pop(part)
+        parallelize_module(part, mesh, style, src_data_rank=None)
+        mark_shares(part, style, mesh)
         for name in frozen:
             part.get_parameter(name).requires_grad_(False)
 
 
-def shard(module: nn.Module, mesh: DeviceMesh, *, root: bool, gathered_as: torch.dtype | None = None) -> None:
-    """Whatever type the weights are gathered in, they are kept in their own, and gradients are summed in float32."""
-    scalars = {each for each in module.parameters() if not each.ndim}  # FSDP cannot cut these.
+def reduced_dtype(parameters: list[nn.Parameter]) -> torch.dtype | None:
+    """FSDP reduces gradients of one type in each unit: that which most of its trainable weights have."""
+    floats = [each for each in parameters if each.is_floating_point() and each.ndim]
+    sizes = _bytes_by_dtype([each for each in floats if each.requires_grad] or floats)
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _bytes_by_dtype(parameters: list[nn.Parameter]) -> Counter[torch.dtype]:
+    sizes = Counter[torch.dtype]()
+    for each in parameters:
+        sizes[each.dtype] += each.numel() * each.itemsize
+    return sizes
+
+
+def _left_whole(parameters: list[nn.Parameter]) -> set[nn.Parameter]:
+    """Scalars, and those of another type than FSDP reduces, but not a large frozen base under an adapter."""
+    dtype, sizes = reduced_dtype(parameters), _bytes_by_dtype(parameters)
+    whole = {each for each in parameters if not each.ndim or each.is_complex()}
+    others = [each for each in parameters if each.is_floating_point() and each.dtype != dtype]
+    return whole | {each for each in others if each.requires_grad or dtype is None or sizes[each.dtype] <= sizes[dtype]}
+
+
+def shard(
+    module: nn.Module,
+    parameters: list[nn.Parameter],
+    mesh: DeviceMesh,
+    *,
+    root: bool,
+    gathered_as: torch.dtype | None = None,
+) -> None:
+    """Make the module a unit of FSDP. `parameters` are those of it that are in no other unit.
+
+    Whatever type the weights are gathered in, they are kept in their own, and gradients are summed in float32.
+    """
     for each in module.parameters():
         if type(each) is nn.Parameter and not each.is_contiguous():  # FSDP refuses channels_last.
             each.data = each.data.contiguous()
     if gathered_as is not None:
         wrap_forward(module, functools.partial(_with_autocast, mesh.device_type, gathered_as))
+    if not root:
+        module.register_forward_hook(_without_views)
+    whole = _left_whole(parameters) or None
     policy = MixedPrecisionPolicy(gathered_as, torch.float32 if gathered_as else None, cast_forward_inputs=False)
-    fully_shard(module, mesh=mesh, ignored_params=scalars or None, reshard_after_forward=not root, mp_policy=policy)
+    fully_shard(module, mesh=mesh, ignored_params=whole, reshard_after_forward=not root, mp_policy=policy)
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """Writing to a view would drop the hook by which FSDP gathers the weights for the backward pass."""
+    if not any(isinstance(each, torch.Tensor) and _is_view(each) for each in tree_leaves(output)):
+        return None
+    return tree_map_only(torch.Tensor, lambda each: each.clone() if _is_view(each) else each, output)
+
+
+def _is_view(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
 
 
 def _with_autocast(device_type: str, dtype: torch.dtype, forward: Any) -> Any:
@@ -104,7 +172,18 @@ def _with_autocast(device_type: str, dtype: torch.dtype, forward: Any) -> Any:
 
 
 @contextlib.contextmanager
-def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+def keeping_requires_grad(slots: list[Slot]) -> Iterator[None]:
+    """What freezes or unfreezes a gathered parameter meanwhile does so to the sharded one, which outlasts it."""
+    gathered: list[tuple[Any, Any]] = [(module._parameters[name], sharded) for module, name, sharded in slots]
+    before = [each.requires_grad for each, _ in gathered]
+    yield
+    for (each, sharded), was in zip(gathered, before, strict=True):
+        if each.requires_grad != was:
+            sharded.requires_grad_(each.requires_grad)
+
+
+@contextlib.contextmanager
+def unsharded(model: nn.Module, slots: list[Slot]) -> Iterator[None]:
     """The model has whole copies of its sharded parameters meanwhile, and none of FSDP's hooks."""
     with contextlib.ExitStack() as undo, torch.no_grad():
         whole: dict[int, nn.Parameter] = {}
@@ -120,7 +199,8 @@ def unsharded(model: nn.Module, slots: list[tuple[nn.Module, str, Any]]) -> Iter
             for kind in ("_forward_pre_hooks", "_forward_hooks"):
                 undo.callback(setattr, module, kind, hooks := getattr(module, kind))
                 setattr(module, kind, type(hooks)({key: hook for key, hook in hooks.items() if not _is_of_fsdp(hook)}))
-        yield
+        with keeping_requires_grad(slots):
+            yield
 
 
 def _is_of_fsdp(hook: Any) -> bool:

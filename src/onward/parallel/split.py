@@ -2,30 +2,48 @@
 
 import contextlib
 import functools
+import re
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onward.errors import ConfigError
+from onward.parallel.activations import compiling_with_shares, share_type
+from onward.parallel.buffers import SharedBuffers
 from onward.parallel.layers import has_parameters, layers_of, pipeline_list, with_own_parameters, wrap_forward
-from onward.parallel.layout import Scalar, Weighing, Work, backward, correction
+from onward.parallel.layout import Outcome, Scalar, Weighing, Work, backward, correction
 from onward.parallel.many import Caller, ManyRanks
 from onward.parallel.pipeline import Stage, schedule
-from onward.parallel.sharding import cut_tensors, planned_modules, shard, unsharded
-from onward.parallel.tensors import global_norm, in_buckets
+from onward.parallel.sharding import (
+    cut_tensors,
+    is_sharded,
+    keeping_requires_grad,
+    planned_modules,
+    shard,
+    slots_of,
+    unsharded,
+)
+from onward.parallel.tensors import differ, global_norm, sum_gradients
+from onward.parallel.units import Units
 from onward.shards import is_cut, is_split, mark_split
 
 _T = TypeVar("_T")
+_LACKS_TERMS = (
+    "in a pipeline the step cannot use the layers' weights, their hooks or their large activations; "
+    "compute each such term in its layer's forward, and return it in a tuple or keep it in an attribute"
+)
 
 
 class Split(ManyRanks):
     _stage: Stage | None = None
+    _checks_loss = True  # In a pipeline: whether the next iteration's first micro-batch is checked on every stage.
+    _lacks_terms = False  # As the last stage has found in one of the others.
 
     def prepare(self, model: nn.Module, materialize: Callable[[nn.Module], None]) -> None:
         if any(map(is_cut, model.parameters())) or is_split(model):
@@ -34,15 +52,18 @@ class Split(ManyRanks):
         self._model = model
         self._check_embeddings(model)
         self._start_alike(model)
-        self._wrap_layers(model)
-        for module in model.modules():
-            if getattr(module, "inplace", False) is True:  # It would overwrite what carries a hook of FSDP or DTensor.
-                vars(module)["inplace"] = False
         planned = planned_modules(model, given.tensor_plan, shape.tensor) if shape.tensor > 1 else {}
+        # What a module overwrites in place must not be a view that FSDP or DTensor has made, so it gets a copy.
+        for layer in filter(_works_in_place, layers_of(model)):
+            wrap_forward(layer, _copying_inputs)
+        copied = list(planned) if _works_in_place(model) else []
+        self._wrap_layers(model)
         layers = with_own_parameters(layers_of(model), model)
         self._names = [name for name, _ in model.named_parameters()]  # Of all stages.
         if shape.stages > 1:
             layers = self._keep_own_stage(model)
+            planned = {module: style for module, style in planned.items() if has_parameters(module)}
+            copied = [module for module in copied if module in planned]
         mark_split(model)
         self._caller = Caller(model)
         for part in (*layers, model):  # One at a time, so that a model from the meta device is never whole.
@@ -52,25 +73,42 @@ class Split(ManyRanks):
             if self.config.trainer.compile and (part is not model or not layers):
                 wrap_forward(part, functools.partial(torch.compile, **self.config.trainer._compile_arguments))
             if shape.shards > 1 and part is not model:
-                shard(part, groups.shard_mesh, root=False, gathered_as=self._gathered_dtype(part))
+                shard(
+                    part, list(part.parameters()), groups.shard_mesh, root=False, gathered_as=self._gathered_dtype(part)
+                )
+        for module in copied:
+            module.register_forward_hook(lambda _, args, output: _copies(output))
+        inner = {each for layer in layers for each in layer.parameters()}
         if shape.shards > 1 and shape.stages == 1:  # A stage leaves the step half way, which FSDP's root must not see.
-            shard(self._caller, groups.shard_mesh, root=True)
-        self._sharded = [each for each in self._caller.modules() if isinstance(each, FSDPModule)]
+            shard(
+                self._caller, [each for each in model.parameters() if each not in inner], groups.shard_mesh, root=True
+            )
+        self._note_contents(model)
         self._parameters = dict(model.named_parameters())
-        self._slots = [
-            (module, name, each)
-            for module in model.modules()
-            for name, each in module._parameters.items()
-            if is_cut(each)
-        ]
-        self._everywhere = set(model.parameters()) - {each for layer in layers for each in layer.parameters()}
+        self._everywhere = set(model.parameters()) - inner
+        self._slots, self._units = slots_of(model), Units(self._caller, layers)
+        if isinstance(self._caller, FSDPModule):
+            with self._units.all_trainable(), torch.no_grad():
+                self.run(lambda: None)
+        if shape.tensor > 1 and self.config.trainer.compile:
+            self._undo.enter_context(compiling_with_shares())
+        self._watch_shares(True)
+        self._undo.callback(self._watch_shares, False)
         self._outputs: list[Any] | None = None
-        self._calls: list[int] = []  # Of sharded layers, in this iteration.
-        for index, layer in enumerate(layers if shape.shards > 1 and shape.stages == 1 else ()):
-            layer.register_forward_pre_hook(functools.partial(self._note_call, index))
         model.register_forward_hook(self._note_output)
         if self._stage is not None:
             self._stage.watch()
+            self._outer_buffers = SharedBuffers(model, self._stage.outer_modules(), self.world)
+
+    def _watch_shares(self, watches: bool) -> None:
+        """An attempt's first iterations check that the model's code suits its tensor plan."""
+        self._checks_plan = watches and self.shape.tensor > 1
+        if self.shape.tensor > 1:
+            share_type(self._groups.tensor_mesh).watch(watches)
+
+    def end_warm_up(self) -> None:
+        super().end_warm_up()
+        self._watch_shares(False)
 
     def _gathered_dtype(self, layer: nn.Module) -> torch.dtype | None:
         """bf16 halves the traffic between GPUs. BatchNorm's kernels need a weight of their statistics' type."""
@@ -87,33 +125,25 @@ class Split(ManyRanks):
         self.elsewhere = keys - set(model.state_dict())
         return [layer for layer in layers if has_parameters(layer)]
 
-    def _note_call(self, index: int, layer: nn.Module, inputs: Any) -> None:
-        if self._outputs is not None:
-            self._calls.append(index)
-
-    def _compare_calls(self) -> Callable[[], None]:
-        """Other layers of the same size would pair up in FSDP's collectives. Returns how to wait for the check."""
-        mark, self._calls = hash(tuple(self._calls)), []
-        bits = [bool(mark >> place & 1) for place in range(24)]
-        # Where ranks differ in a bit, both it and its opposite come back raised.
-        answer = self.world.agree_later(*bits, *(not bit for bit in bits))
-
-        def check() -> None:
-            if sum(answer()) != len(bits):
-                raise ConfigError("the ranks have called different layers, which FSDP cannot follow; use ddp")
-
-        return check
-
     def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
         if self._outputs is not None:
             self._outputs.append(output)
 
     def run(self, action: Callable[[], _T]) -> _T:
         results: list[_T] = []
-        self._caller(lambda: results.append(action()))
+        self._call(lambda: results.append(action()))
         if isinstance(self._caller, FSDPModule):
             self._caller.reshard()
         return results[0]
+
+    def _call(self, action: Callable[[], _T]) -> _T:
+        """Under FSDP, what lies outside the layers is gathered meanwhile."""
+
+        def watched() -> _T:
+            with keeping_requires_grad(self._units.outer_slots):
+                return action()
+
+        return cast(_T, self._caller(watched))
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:
         if self.shape.stages * self.shape.tensor > 1:
@@ -123,50 +153,83 @@ class Split(ManyRanks):
     def accumulate(self, work: Work) -> Weighing:
         if self.shape.shards == 1:
             self._share_buffers()
+        self._units.begin_iteration()
         expected: list[Scalar] = []  # Known once the first micro-batch has been through the step.
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)  # The weights, and what was expected.
 
-        def loss_of(index: int) -> Tensor:
+        def loss_of(index: int) -> Tensor | None:
             self._outputs = []
-            outcome = work.forward(index)
+            outcome = work.forward(index) if self._stage is None else self._checked(self._stage, work, index)
             outputs, self._outputs = self._outputs, None
             if not expected:
                 expected.append(self._expected_weight(work, outcome.weight))
                 sums[1] += expected[0] * (self.speaks and self.data_rank == 0)
             sums[0] += outcome.weight * self.speaks
             loss = self._share_of(outcome, expected[0], work)
-            return _nothing(outputs, outcome.loss) if loss is None else loss
+            return self._nothing(outputs, outcome.loss) if loss is None or not loss.requires_grad else loss
 
-        def forward(index: int) -> Any:
-            return self._caller(functools.partial(loss_of, index))
+        def forward(index: int) -> Tensor | None:
+            return self._call(functools.partial(loss_of, index))
 
         if self._stage is None:
             self._pass_in_turn(work, forward, sums)
         else:
             self._pass_as_stage(self._stage, work, forward, sums)
+        checksum = self._units.end_iteration()
+        # Otherwise FSDP's collectives have added one parameter's gradient to another's.
+        if self.shape.shards > 1 and not self.world.all_same(checksum, self.stage, self.shape.stages):
+            raise ConfigError("the ranks have used different layers or parameters, which FSDP cannot follow; use ddp")
+        if self._checks_plan:
+            self._check_whole_gradients()
         return correction(sums[1], sums[0])
 
-    def _pass_in_turn(self, work: Work, forward: Callable[[int], Tensor], sums: Tensor) -> None:
+    def _nothing(self, outputs: list[Any], loss: Tensor | None) -> Tensor | None:
+        """For weight 0. The backward pass must run, for its collectives, but not through a loss that may be NaN."""
+        for candidates in (tree_leaves(outputs), [loss]):
+            if tensors := [each for each in candidates if isinstance(each, Tensor) and each.requires_grad]:
+                return torch.stack([each.reshape(-1)[:0].sum().real.float() for each in tensors]).sum()
+        if self.shape.shards > 1:
+            raise ConfigError(
+                "under FSDP every rank must call the model on each micro-batch, and this one did not; "
+                "give it a batch all the same, and let the step return a weight of 0"
+            )
+        return None
+
+    def _checked(self, stage: Stage, work: Work, index: int) -> Outcome:
+        """Only the last stage's loss is trained on, and it must lack nothing of what one process would have."""
+        try:
+            outcome = work.forward(index)
+        except RuntimeError as error:
+            if not re.search(r"\bmeta\b", str(error), re.IGNORECASE):  # Where other stages' weights are.
+                raise
+            if stage.checks:
+                self.world.agree(True)
+            raise ConfigError(_LACKS_TERMS) from error
+        lacks = outcome.loss is not None and stage.lacks_terms(outcome.loss)
+        if stage.checks and self.world.agree(lacks)[0]:
+            raise ConfigError(_LACKS_TERMS)
+        self._lacks_terms |= lacks
+        return outcome
+
+    def _pass_in_turn(self, work: Work, forward: Callable[[int], Tensor | None], sums: Tensor) -> None:
         """Afterwards the gradients and `sums` are those of all ranks."""
-        for index in range(work.passes - 1):
-            loss = forward(index)
-            self._before_backward(last=False)
-            backward(loss)
-        loss = forward(work.passes - 1)
-        summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
-        check_calls = self._compare_calls() if self.shape.shards > 1 else lambda: None
-        self._before_backward(last=True)
-        backward(loss)
+        for index in range(work.passes):
+            loss, last = forward(index), index == work.passes - 1
+            if last:
+                summing = dist.all_reduce(sums, async_op=True)  # While the last backward pass runs.
+            self._before_backward(last)
+            if loss is not None:
+                backward(loss)
         self._reduce_the_rest()
         summing.wait()
-        check_calls()
 
-    def _pass_as_stage(self, stage: Stage, work: Work, forward: Callable[[int], Tensor], sums: Tensor) -> None:
+    def _pass_as_stage(self, stage: Stage, work: Work, forward: Callable[[int], Tensor | None], sums: Tensor) -> None:
         """The same, in the order of the pipeline's schedule."""
         kind, forwards, losses = self.config.model_parallel.pipeline_schedule, 0, deque[Tensor | None]()
         for is_forward in schedule(kind, self.stage, self.shape.stages, work.passes):
             if is_forward:
                 stage.on_entry = functools.partial(work.reseed, forwards, self.stage)
+                stage.checks = self._checks_loss and forwards == 0
                 losses.append(stage.forward(functools.partial(forward, forwards)))
                 forwards += 1
             else:
@@ -174,28 +237,37 @@ class Split(ManyRanks):
                 stage.backward(losses.popleft())
         stage.on_entry = self._outputs = None
         stage.drain()
+        verdict = self.world.agree_later(stage.wants_check(), self._lacks_terms)
         # Only the last stage runs the code after the layers, such as a BatchNorm in the head.
-        share = functools.partial(dist.broadcast, src=self._groups.last_rank, group=self._groups.forward)
-        in_buckets(stage.outer_buffers(), self._bucket_bytes, share)
+        self._outer_buffers.broadcast(self._groups.last_rank, self._groups.forward, self._bucket_bytes)
         summing = dist.all_reduce(sums, async_op=True)
         self._reduce_the_rest()
         summing.wait()
+        self._checks_loss, lacks_terms = verdict()
+        if lacks_terms:
+            raise ConfigError(_LACKS_TERMS)
 
     def _before_backward(self, last: bool) -> None:
-        """Several copies of a sharded model sum their gradients only once an iteration."""
-        if self.shape.shards < self.shape.data:
-            for module in self._sharded:
-                module.set_requires_all_reduce(last, recurse=False)
+        self._units.begin_backward(sums_copies=last or self.shape.shards == self.shape.data)
+
+    def _check_whole_gradients(self) -> None:
+        """Tensor-parallel ranks must agree on the gradient of what they all hold, or their copies drift apart."""
+        whole = [each.grad for each in self._parameters.values() if each.grad is not None and not _in_plan(each)]
+        if self.world.agree(differ(whole, self._groups.tensor_mesh.get_group(), self.device))[0]:
+            raise ConfigError(
+                "the model mixes a whole activation with a rank's share, so each rank has only part of its gradient; "
+                "put the module that makes it into model_parallel.tensor_plan too"
+            )
 
     def _reduce_the_rest(self) -> None:
         """What FSDP has not: over the stages for parameters outside the layers, and over the data-parallel ranks."""
         shape, groups = self.shape, self._groups
-        trained = [each for each in self._parameters.values() if each.requires_grad]
-        for each in trained if shape.tensor > 1 else ():
+        parameters = self._parameters.values()  # Also frozen ones: the step may have frozen them only just now.
+        for each in parameters if shape.tensor > 1 else ():
             if is_cut(each.grad) and each.grad.placements != each.placements:  # type: ignore[attr-defined, union-attr]
                 each.grad = each.grad.redistribute(placements=each.placements)  # type: ignore[attr-defined, union-attr]
-        over_data = [each for each in trained if shape.data > 1 and not _is_sharded(each)]
-        over_stages = [each for each in trained if shape.stages > 1 and each in self._everywhere]
+        over_data = [each for each in parameters if shape.data > 1 and not is_sharded(each)]
+        over_stages = [each for each in parameters if shape.stages > 1 and each in self._everywhere]
         if not over_data and shape.stages == 1:
             return
         # A parameter that no rank has used must stay without a gradient, as it would on one process.
@@ -203,36 +275,29 @@ class Split(ManyRanks):
             *(getattr(self._parameters.get(name), "grad", None) is not None for name in self._names)
         )
         used = {self._parameters.get(name) for name, flag in zip(self._names, flags, strict=True) if flag}
-        for parameters, group, divisor in (
-            (over_stages, getattr(groups, "forward", None), 1),
-            (over_data, groups.data, shape.data),
-        ):
-            gradients = [_dense_gradient(each) for each in parameters if each in used]
-            in_buckets(gradients, self._bucket_bytes, functools.partial(_sum_up, group=group, divisor=divisor))
+        if over_stages:
+            sum_gradients([each for each in over_stages if each in used], self._bucket_bytes, groups.forward, 1)
+        sum_gradients([each for each in over_data if each in used], self._bucket_bytes, groups.data, shape.data)
 
     def gradient_norm(self, parameters: list[nn.Parameter], norm_type: float, clips: bool) -> Tensor:
+        self._check_known(parameters)
         in_stage = self.shape.data * self.shape.tensor
         holders = [in_stage * (self.shape.stages if each in self._everywhere else 1) for each in parameters]
         gradients: list[Any] = [each.grad for each in parameters]
         return global_norm(gradients, holders, norm_type, self.device)
 
 
-def _sum_up(flat: Tensor, group: Any, divisor: int) -> None:
-    dist.all_reduce(flat.div_(divisor), group=group)
+def _in_plan(parameter: Any) -> bool:
+    return is_cut(parameter) and "tensor" in parameter.device_mesh.mesh_dim_names
 
 
-def _is_sharded(parameter: Any) -> bool:
-    return is_cut(parameter) and "shard" in parameter.device_mesh.mesh_dim_names
+def _works_in_place(module: nn.Module) -> bool:
+    return any(getattr(each, "inplace", False) is True for each in module.modules())
 
 
-def _dense_gradient(parameter: nn.Parameter) -> Tensor:
-    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    parameter.grad = gradient.to_dense() if gradient.is_sparse else gradient
-    return parameter.grad
+def _copies(value: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, value)
 
 
-def _nothing(outputs: list[Any], loss: Tensor | None) -> Tensor:
-    """For weight 0. The backward pass must run, for its collectives, but not through a loss that may be NaN."""
-    tensors = [each for each in tree_leaves(outputs) if isinstance(each, Tensor) and each.requires_grad]
-    assert loss is not None
-    return torch.stack([each.reshape(-1)[:0].sum().float() for each in tensors or [loss]]).sum()
+def _copying_inputs(forward: Any) -> Any:
+    return lambda *args, **kwargs: forward(*_copies(args), **kwargs)

@@ -1,12 +1,14 @@
 """Collectives over lists of tensors, whole or cut up."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.shards import local, shard_count
 
@@ -25,8 +27,33 @@ def in_buckets(tensors: Iterable[Tensor], bucket_bytes: float, collective: Calla
     for bucket in (bucket for each in buckets.values() for bucket in each):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)
-        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+        parts = flat.split([tensor.numel() for tensor in bucket])
+        torch._foreach_copy_(bucket, [part.view(tensor.shape) for tensor, part in zip(bucket, parts, strict=True)])
+
+
+def sum_gradients(parameters: list[nn.Parameter], bucket_bytes: float, group: Any, divisor: int) -> None:
+    """Over the group's ranks, of which some may have none."""
+    in_buckets(map(_dense_gradient, parameters), bucket_bytes, functools.partial(_sum_up, group, divisor))
+
+
+def _dense_gradient(parameter: nn.Parameter) -> Tensor:
+    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    parameter.grad = gradient.to_dense() if gradient.is_sparse else gradient
+    return parameter.grad
+
+
+def _sum_up(group: Any, divisor: int, flat: Tensor) -> None:
+    dist.all_reduce(flat.div_(divisor), group=group)
+
+
+def differ(tensors: list[Tensor], group: Any, device: torch.device) -> bool:
+    """Whether the group's ranks have other values, by more than rounding explains. This waits for the device."""
+    squares = torch.zeros(2, dtype=torch.float64, device=device)  # Of the differences, and of the values.
+    for tensor in map(local, tensors):
+        first = tensor.clone(memory_format=torch.contiguous_format)
+        dist.broadcast(first, dist.get_global_rank(group, 0), group)
+        squares += torch.stack([torch.linalg.vector_norm(each).double() for each in (tensor - first, first)]).square()
+    return bool(squares[0] > 1e-6 * squares[1])
 
 
 def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:

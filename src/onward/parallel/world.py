@@ -50,6 +50,13 @@ class World:
             dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values.tolist()
 
+    def all_same(self, checksum: int, team: int = 0, teams: int = 1) -> bool:
+        """Whether, in each of the teams, all ranks have given the same number."""
+        value = checksum % 2**62
+        highs, lows = [0] * teams, [-(2**62)] * teams
+        highs[team], lows[team] = value, -value
+        return sum(self.most(*highs, *lows)) == 0  # Each team adds its largest less its smallest.
+
     def gather(self, value: _T) -> list[_T]:
         """Every rank gets every rank's."""
         values = [value] * self.size

@@ -1,0 +1,313 @@
+"""Models that are hard on a layout, each small enough to be trained by a plain loop too."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from onward import Callback, Config
+from onward import LazyCall as L
+
+ITERATIONS, PASSES = 4, 2  # In the global batch; a layout of more data-parallel ranks doubles the passes.
+PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def between(self, hidden):
+        return hidden.tanh()
+
+    def forward(self, hidden):
+        return hidden + self.down(self.between(self.up(hidden)))
+
+
+class Net(nn.Module):
+    def __init__(self, block=Block, depth=2):
+        super().__init__()
+        self.first, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(hidden)
+
+
+def error(model, batch, iteration):
+    return (model(batch) - batch.sum(-1, keepdim=True)).square().mean()
+
+
+class Rotates(Block):
+    def __init__(self):
+        super().__init__()
+        self.turn = nn.Parameter(torch.randn(4, dtype=torch.complex64))
+        self.register_buffer("phase", torch.randn(4, dtype=torch.complex64))
+
+    def forward(self, hidden):
+        return (super().forward(hidden) * self.turn * self.phase).real.contiguous()
+
+
+class Grows(Block):
+    """Its tables follow the longest sequence that this rank has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("saved", torch.zeros(1, 1))
+        self.register_buffer("cached", torch.zeros(1, 1), persistent=False)
+
+    def forward(self, hidden):
+        length = hidden.shape[1]
+        if length > len(self.saved):
+            self.saved = torch.arange(float(length)).sin()[:, None]
+        if length > len(self.cached):
+            self.cached = torch.arange(float(length)).cos()[:, None]
+        return super().forward(hidden + self.saved[:length] * self.cached[:length])
+
+
+class WideNorm(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(4, dtype=torch.float64)
+
+    def forward(self, hidden):
+        return super().forward(self.norm(hidden.double()).float())
+
+
+class Adapted(Block):
+    """An adapter on a larger frozen base of a narrower type."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Embedding(100, 4, dtype=torch.bfloat16).requires_grad_(False)
+
+    def forward(self, hidden):
+        return super().forward(hidden + self.base.weight[:50].float().mean(0))
+
+
+class Experts(Block):
+    """Sequences of each length have an expert, and one expert has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleDict({str(number): nn.Linear(4, 4) for number in range(4)})
+
+    def forward(self, hidden):
+        return super().forward(self.experts[str(hidden.shape[1] % 3)](hidden))
+
+
+class NormsHeads(Block):
+    """All heads have the same norm, whose weight each tensor-parallel rank holds whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(4)
+
+    def between(self, hidden):
+        return self.norm(hidden.unflatten(-1, (-1, 4))).flatten(-2)
+
+
+class Gated(Block):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(4, 8)
+
+    def forward(self, hidden):
+        return self.down(self.up(hidden) * self.gate(hidden).chunk(2, -1)[0])
+
+
+class CommonNoise(Block):
+    def between(self, hidden):
+        return hidden * torch.rand(hidden.shape)
+
+
+class Attends(Block):
+    """All heads get the same input, so only their dropout can tell them apart."""
+
+    def between(self, hidden):
+        heads = (hidden * 0 + 1).unflatten(-1, (-1, 4)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
+        with Path(f"heads{os.environ['RANK']}").open("a") as file:
+            print(mixed.tolist(), file=file)
+        return mixed.transpose(1, 2).flatten(-2)
+
+
+class Router(nn.Linear):
+    balance = None
+
+    def forward(self, hidden):
+        gates = super().forward(hidden).softmax(-1)
+        self.balance = gates.mean((0, 1)).square().sum()
+        return hidden * gates[..., :1]
+
+
+class Routed(Block):
+    """Leaves terms for the loss in attributes. `spare` is the only way to the gradient of `probe`."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.probe, self.size = Router(4, 2), nn.Linear(4, 1), 0.0
+
+    def forward(self, hidden):
+        self.size, self.spare = hidden.square().mean(), self.probe(hidden).square().mean()
+        self.kept = hidden.repeat(300, 1, 1)  # Too large to be sent.
+        return super().forward(self.router(hidden))
+
+
+def with_terms(model, batch, iteration):
+    loss = error(model, batch, iteration) + sum(each.size * each.router.balance for each in model.blocks)
+    return loss + model.blocks[0].spare if iteration == 2 else loss
+
+
+def with_found_terms(model, batch, iteration):
+    return error(model, batch, iteration) + sum(each.balance for each in model.modules() if isinstance(each, Router))
+
+
+def with_kept_activations(model, batch, iteration):
+    return error(model, batch, iteration) + model.blocks[0].kept.mean()
+
+
+def with_late_activations(model, batch, iteration):
+    loss = error(model, batch, iteration)
+    return loss + getattr(model.blocks[0], "kept", loss * 0).mean() if iteration == 2 else loss
+
+
+def with_penalty(model, batch, iteration):
+    return error(model, batch, iteration) + model.blocks[0].up.weight.square().sum()
+
+
+def with_late_penalty(model, batch, iteration):
+    return error(model, batch, iteration) + sum(each.square().sum() for each in model.parameters() if iteration == 2)
+
+
+def with_hooked_term(model, batch, iteration):
+    terms = []
+    with model.blocks[0].up.register_forward_hook(lambda _, args, output: terms.append(output.square().mean())):
+        return error(model, batch, iteration) + sum(terms)
+
+
+class GivesTerm(Block):
+    def forward(self, hidden):
+        return super().forward(hidden), hidden.square().mean()
+
+
+class SumsTerms(Net):
+    def forward(self, inputs):
+        hidden, total = self.first(inputs), 0
+        for block in self.blocks:
+            hidden, term = block(hidden)
+            total = total + term
+        return self.head(hidden) + total
+
+
+def frozen():
+    model = Net()
+    for part in (model.first, model.blocks[0], model.blocks[1].down):
+        part.requires_grad_(False)
+    return model
+
+
+def thaw(model, iteration):
+    """What is frozen at first trains from the second iteration on, and the head rests for the third."""
+    for name, parameter in model.named_parameters():
+        if iteration:
+            parameter.requires_grad_(iteration != 2 or not name.startswith("head"))
+
+
+def thawing(model, batch, iteration):
+    thaw(model, iteration)
+    return error(model, batch, iteration)
+
+
+class Case(NamedTuple):
+    layouts: str
+    model: Callable
+    step: Callable = error
+    before: Callable = lambda model, iteration: None
+    refusal: str = ""
+
+
+CASES = {
+    "complex": Case("ddp2 fsdp2", lambda: Net(Rotates)),
+    "growing buffers": Case("ddp2 fsdp2 pp2", lambda: Net(Grows)),
+    "two trained dtypes": Case("ddp2 fsdp2 hybrid", lambda: Net(WideNorm)),
+    "frozen dtype": Case("fsdp2", lambda: Net(Adapted)),
+    "thawed": Case("ddp2 fsdp2 tp2 pp2 hybrid fsdp-pp", frozen, before=thaw),
+    "thawed in the step": Case("ddp2 fsdp2", frozen, thawing),
+    "experts": Case("ddp2 fsdp2 ddp4", lambda: Net(Experts)),
+    "experts by rank": Case("hybrid", lambda: Net(Experts), refusal="use ddp"),
+    "norm of heads": Case("tp2 fsdp-tp", lambda: Net(NormsHeads)),
+    "attention dropout": Case("", lambda: Net(Attends)),
+    "whole gate": Case("tp2", lambda: Net(Gated), refusal="tensor_plan too"),
+    "common noise": Case("tp2", lambda: Net(CommonNoise), refusal="rand_like"),
+    "terms in attributes": Case("pp2 pp4 tp-pp fsdp-pp", lambda: Net(Routed, 4), with_terms),
+    "terms in outputs": Case("pp2 pp4", lambda: SumsTerms(GivesTerm, 4)),
+    "found terms": Case("pp2", lambda: Net(Routed), with_found_terms),
+    "kept activations": Case("pp2", lambda: Net(Routed), with_kept_activations, refusal="in its layer"),
+    "late activations": Case("pp2", lambda: Net(Routed), with_late_activations, refusal="in its layer"),
+    "penalty": Case("pp2", Net, with_penalty, refusal="in its layer"),
+    "late penalty": Case("pp2", Net, with_late_penalty, refusal="in its layer"),
+    "hooked term": Case("pp2", Net, with_hooked_term, refusal="in its layer"),
+}
+
+
+def batches(passes):
+    """Of sequences whose lengths differ, and mostly grow."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = [2 + number + 2 * (number % 2) for number in range(ITERATIONS * passes)]
+    return [torch.randn(2, length, 4, generator=generator) for length in lengths]
+
+
+def optimizer_of(model):
+    """With decay and momentum, a gradient of 0 is not the same as none, and one that is not averaged shows."""
+    return torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=0.1)
+
+
+def plain_loop(name, passes):
+    """Returns the parameters, and the last validation loss."""
+    case, data = CASES[name], batches(passes)
+    torch.manual_seed(0)
+    optimizer = optimizer_of(model := case.model())
+    for iteration in range(ITERATIONS):
+        case.before(model, iteration)
+        optimizer.zero_grad()
+        for batch in data[iteration * passes : (iteration + 1) * passes]:
+            (case.step(model, batch, iteration) / passes).backward()
+        optimizer.step()
+    with torch.no_grad():
+        return dict(model.named_parameters()), float(case.step(model, data[0], ITERATIONS))
+
+
+class Before(Callback):
+    def __init__(self, name):
+        self.action = CASES[name].before
+
+    def on_iteration_start(self, ctx):
+        self.action(ctx.model, ctx.iteration)
+
+
+def case_job(run, name, passes, trainer, parallel):
+    case, data = CASES[name], batches(passes)
+    trainer = {"seed": 0, "max_iter": ITERATIONS, "global_batch_size": 2 * passes, "device": "cpu", **trainer}
+    return Config(
+        model=L(model_of)(name=name),
+        step=lambda model, batch, ctx: case.step(model, batch, ctx.iteration),
+        optimizer=L(optimizer_of)(),
+        dataloader_train=DataLoader([row for batch in data for row in batch], batch_size=2),
+        dataloader_val=DataLoader(data[0], batch_size=2),
+        job={"run_dir": run},
+        checkpoint={"early_sanity_check": -1},
+        trainer={**trainer, "skip_first_validation": True, "callbacks": {"before": L(Before)(name=name)}},
+        model_parallel={"tensor_plan": PLAN, **parallel},
+    )
+
+
+def model_of(name):
+    return CASES[name].model()
