@@ -6,6 +6,7 @@ import subprocess
 from onward.errors import ConfigError
 
 STORE_FILE = "ONWARD_STORE_FILE"  # From `onward run --nproc`, on one machine.
+SHARE_OF_CORES = "ONWARD_SHARE_OF_CORES"  # From it too: the `OMP_NUM_THREADS` that it has given each rank.
 LOOPBACK = ("127.0.0.1", "localhost")
 
 _DEFAULT_PORT = 29_500
@@ -20,6 +21,10 @@ def given_place() -> tuple[int, int | None]:
             return int(rank), int(size)
         rank_alone = rank_alone or (int(rank) if rank.isdecimal() else None)
     return rank_alone or 0, None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def first_slurm_host() -> str:

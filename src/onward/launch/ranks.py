@@ -13,7 +13,7 @@ from onward.launch.briefing import Briefing
 from onward.launch.endings import Ending, decisive
 from onward.launch.forks import Forks
 from onward.launch.nodes import Node, Nodes
-from onward.place import STORE_FILE
+from onward.place import SHARE_OF_CORES, STORE_FILE, usable_cores
 from onward.runs.scratch import scratch_folder
 from onward.train.launch import Pin
 
@@ -23,9 +23,9 @@ _GRACE_SEC = 10.0  # For the others, once a rank has failed.
 
 def shared_environment(nodes: Nodes) -> dict[str, str]:
     """With what the libraries read as they load."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = str(max(1, usable_cores() // nodes.local_ranks))
     many = nodes.several or nodes.local_ranks > 1
-    threads = {"OMP_NUM_THREADS": str(max(1, cores // nodes.local_ranks))} if many else {}
+    threads = {"OMP_NUM_THREADS": share, SHARE_OF_CORES: share} if many and "OMP_NUM_THREADS" not in os.environ else {}
     return threads | {name: value for name, value in os.environ.items() if name != memory.VARIABLE}
 
 

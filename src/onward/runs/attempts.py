@@ -13,7 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from onward.runs.files import Check, is_seconds, is_text, is_whole, optional, read_json_object, replace_json
+from onward.runs.files import (
+    Check,
+    is_seconds,
+    is_text,
+    is_whole,
+    optional,
+    read_json_object,
+    replace_json,
+    with_fields,
+)
 from onward.runs.git import git_output as git_output
 from onward.runs.git import uncommitted_changes
 from onward.runs.hangs import Hang, describe_hangs, read_hangs
@@ -29,6 +38,8 @@ FAILURES = frozenset({"error", "crashed", "hung"})
 CONFIG_FILE = "config.yaml"
 PEER_DIED = "another rank has died"
 
+_is_thread_count = with_fields({"count": lambda count: is_whole(count) and 0 < count <= 4096})
+
 # The fields that are computed with. One that holds anything else counts as never written.
 _FIELDS: dict[str, Check] = {
     **dict.fromkeys(("launched_at", "mirrored_at", "up_sec"), is_seconds),
@@ -40,6 +51,7 @@ _FIELDS: dict[str, Check] = {
     **dict.fromkeys(
         ("host", "device", "device_name", "mirror", "source", "end_reason", "end_detail"), optional(is_text)
     ),
+    "rank_threads": lambda ranks: isinstance(ranks, list) and all(map(_is_thread_count, ranks)),
 }
 
 _writing = threading.Lock()  # The thread that saves updates the record too.
@@ -73,6 +85,12 @@ class Attempt:
     @property
     def number(self) -> int:
         return int(self.path.name)
+
+    def thread_counts(self) -> list[dict[str, Any]]:
+        """By rank. The first release noted only rank 0's."""
+        first = {"count": self.record.get("threads")}
+        alike = [first for _ in self.path.glob("rank*.journal")] if _is_thread_count(first) else []
+        return list(self.record.get("rank_threads", alike))
 
     @property
     def has_trained(self) -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from onward.telemetry.devices import Arriving
@@ -43,11 +44,11 @@ class Rows:
             else:
                 self._add(values)
 
-    def log_late(self, iteration: int, values: Values) -> None:
+    def log_late(self, iteration: int, values: Mapping[str, float | Arriving]) -> None:
         """Add values to the row of an earlier iteration. A checkpoint must not come between that and this call."""
         with self._lock:
             self._has_logged = True
-            self._unwritten.append(_Row(iteration, values, is_late=True))
+            self._unwritten.append(_Row(iteration, dict(values), is_late=True))
             self.write()
 
     def forget_held(self) -> None:

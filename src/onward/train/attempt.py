@@ -22,6 +22,7 @@ from onward.device.choice import choose_device
 from onward.device.determinism import naming_exceptions
 from onward.device.inspection import gpu_clock
 from onward.device.settings import configured_torch, describe_device, device_name
+from onward.device.thread_count import keeping_thread_count
 from onward.errors import (
     ConfigError,
     LastingError,
@@ -88,6 +89,7 @@ def run_attempt(trainer: "Trainer", launch: Launch) -> tuple[Job, EndReason]:
                 device = life.choose_device()
                 with (
                     configured_torch(device, config.trainer),
+                    life.keeping_threads(device),
                     watching_compilations(pulse),
                     naming_remedies(config, device, world.size),
                 ):
@@ -139,6 +141,14 @@ class _Life:
         will_train = trains_on or record.get("end_reason") != "finished"
         had_gpus = str(record.get("device")).startswith("cuda")
         return choose_device(self._trainer.config.trainer.device, self._world, had_gpus and will_train)
+
+    @contextlib.contextmanager
+    def keeping_threads(self, device: torch.device) -> Iterator[None]:
+        """Not on another number of ranks, which round differently anyway, and must share the cores anew."""
+        counts = self._previous.thread_counts() if self._previous and device.type == "cpu" else []
+        with keeping_thread_count(counts[self._world.rank] if len(counts) == self._world.size else None) as own:
+            self._attempt.record["rank_threads"] = self._world.gather(own)
+            yield
 
     def live(self, device: torch.device, signals: StopSignals, pulse: Pulse) -> tuple[Job, EndReason]:
         config, site, world = self._trainer.config, self._site, self._world

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import re
 
-import torch
 import yaml
 
 from onward import telemetry
@@ -123,18 +122,12 @@ def _owe_new_scores(job: Job, changes: dict[str, str]) -> None:
 
 
 def _compare_machines(job: Job, previous: Attempt) -> None:
-    threads, now = previous.record.get("threads"), device_name(job.ctx.device)
+    now = device_name(job.ctx.device)
     if (before := previous.record.get("device_name") or now) != now:
         logger.warning(
             "the last attempt trained on %s and this one does on %s, whose kernels and random numbers differ, "
             "so from here on the run does not have the bits of an unbroken one",
             *(before, now),
-        )
-    elif job.ctx.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
-        logger.warning(
-            "the last attempt computed on %d threads and this one does on %d, which can change the last bits; "
-            "to keep them, set OMP_NUM_THREADS=%d",
-            *(threads, torch.get_num_threads(), threads),
         )
 
 

@@ -1,0 +1,43 @@
+"""A run on the CPU keeps its thread count on any machine, since the count decides the order of a sum."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from onward.place import SHARE_OF_CORES, usable_cores
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def keeping_thread_count(earlier: Mapping[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Gives what the next attempt needs as its `earlier`. The process gets its own count back afterwards."""
+    found, share = torch.get_num_threads(), os.environ.get(SHARE_OF_CORES)
+    is_given = bool(os.environ.get("MKL_NUM_THREADS")) or os.environ.get("OMP_NUM_THREADS") not in (None, "", share)
+    now: dict[str, Any] = {"count": found, "found": None if is_given else found, "cores": int(share or usable_cores())}
+    if earlier is None or earlier["count"] == found:
+        yield now
+    elif is_given or _was_set_in_code(now, earlier):
+        logger.info("the thread count is set to %d and was %d, which can change the last bits", found, earlier["count"])
+        yield now
+    else:
+        logger.info(
+            "the run keeps its thread count of %d, and so its bits; OMP_NUM_THREADS=%d would suit these cores",
+            *(earlier["count"], found),
+        )
+        torch.set_num_threads(earlier["count"])
+        try:
+            yield now | {"count": earlier["count"]}
+        finally:
+            torch.set_num_threads(found)
+
+
+def _was_set_in_code(now: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    """torch does not tell. Left alone it takes the physical cores, so at least half, and on the same cores as many."""
+    if not now["cores"] / 2 <= now["found"] <= now["cores"]:
+        return True
+    return earlier.get("cores") == now["cores"] and earlier.get("found") not in (None, now["found"])
