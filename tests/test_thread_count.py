@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, differences, launch, state_of, train, write_job
+from helpers import assert_same_run, history, launch, train, write_job
 from jobs import StopAt, job
 
 
@@ -48,7 +48,7 @@ def test_the_run_keeps_its_count_and_the_process_gets_its_own_back(machine):
     assert_same_run("moved", "unbroken")
     machine(1)
     train(summing("narrow"))
-    assert list(differences(state_of("narrow")["optimizers"], state_of("unbroken")["optimizers"]))
+    assert history("narrow") != history("unbroken")
 
 
 def test_a_count_that_the_user_sets_holds_from_then_on(machine, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -151,6 +152,10 @@ class Claim:
     def withdraw(self) -> None:
         """Remove every trace of this launch, and the run itself if the launch created it."""
         self.attempt.discard()
+        if self.run.path / MARKER in self._made:
+            shutil.rmtree(self.run.path / MEDIA, ignore_errors=True)
+            if set(_strangers_in(self.run.path)) - {MARKER, "attempts"}:
+                return  # The user's code has written files. Without the marker, they would refuse the next launch.
         self._unmake()
 
     def _unmake(self) -> None:
@@ -218,13 +223,15 @@ def _check_usable(path: Path, kind: Kind) -> None:
             raise RefusedError(f"{path} belongs to {writer}; choose another run directory")
     elif path.is_file():
         raise RefusedError(f"{path} is a file, not a run directory; choose another run directory")
-    elif kind == "trainer" and path.exists():  # A user's own loop may keep its own files beside the journal.
-        strangers = sorted(entry.name for entry in path.iterdir() if not _HARMLESS.fullmatch(entry.name))
-        if strangers:
-            raise RefusedError(
-                f"{path} is not a run, and holds other files ({strangers[0]}); "
-                "choose an empty or new directory with job.name or job.run_dir"
-            )
+    elif kind == "trainer" and (strangers := _strangers_in(path)):  # A user's own loop may keep its files there.
+        raise RefusedError(
+            f"{path} is not a run, and holds other files ({strangers[0]}); "
+            "choose an empty or new directory with job.name or job.run_dir"
+        )
+
+
+def _strangers_in(path: Path) -> list[str]:
+    return sorted(entry.name for entry in path.glob("*") if not _HARMLESS.fullmatch(entry.name))
 
 
 def claim_next_version(parent: Path, elsewhere: Iterable[str] = ()) -> Claim:

@@ -246,7 +246,6 @@ class _Life:
         self._log.open(self._attempt.log_path(ctx.rank))
         self._session.settings.values.update(global_batch_size=job.sizes.global_batch, world_size=self._world.size)
         self._session.recorder.held = False
-        self._session.dispatcher.start()
 
     def _train(self, job: Job, saver: Saver, loaded: bool) -> EndReason:
         ctx, stopper = job.ctx, job.stopper
@@ -334,7 +333,6 @@ class _Life:
         self._ending = "interrupted" if interrupted else "error", detail
         self._session.recorder.held = False
         self._application._fail(error)
-        self._session.dispatcher.start()
         with contextlib.suppress(OSError):
             self._attempt.end(*self._ending)
         if echo:
@@ -345,6 +343,8 @@ class _Life:
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._outer_session.activate)
+            if self._leaves_trace:
+                self._session.dispatcher.start()
             self._session.close(*self._ending)
             if not self._leaves_trace:
                 self._site.claim.withdraw()

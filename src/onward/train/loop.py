@@ -5,6 +5,7 @@ import time
 
 from onward.data.feed import Batches
 from onward.telemetry.names import Name
+from onward.telemetry.session import active
 from onward.telemetry.spans import timed_span
 from onward.telemetry.standard import Iteration
 from onward.train.accord import Accord
@@ -34,6 +35,7 @@ class Loop:
             while self._accord.goes_on(validated):  # It also saves, if that is due.
                 with self._profiler:
                     self._iterate(batches)
+                active.session.dispatcher.start()  # Until now a refusal could come, which must leave nothing.
                 validated = validator.validate_if_owed()
             if job.finished:
                 batches.close()  # The test may need the workers' memory.
