@@ -56,7 +56,11 @@ def wait_for(condition):
 
 
 def has(store, iteration):
-    return store.files.exists(f"{store.root}/job/checkpoints/iter_{iteration:09d}/manifest.json")
+    return bool(keys_of(store, f"iter_{iteration:09d}/manifest.json"))
+
+
+def keys_of(store, words):
+    return [key for key in store.files.find(f"{store.root}/job/checkpoints") if words in key]
 
 
 def test_a_new_machine_goes_on_from_the_bucket_and_the_commands_read_it(store):
@@ -69,7 +73,7 @@ def test_a_new_machine_goes_on_from_the_bucket_and_the_commands_read_it(store):
     assert [each["start_iteration"] for each in report("job")["attempts"]] == [0, 5, 9]
     assert report(url) == {**report("job"), "run_dir": url}
     assert (history(url), saved_iterations(url)) == (history("job"), [9, 12])
-    assert len(store.files.ls(f"{url}/checkpoints/iter_000000012")) == 5
+    assert len(keys_of(store, "iter_000000012/")) == 5
     assert {Path(key).parent.name for key in store.files.find(f"{url}/checkpoints")} == {
         "iter_000000009",
         "iter_000000012",
@@ -195,7 +199,7 @@ def test_damage_on_either_side(store, places, resumes_at):
     key = "job/checkpoints/iter_000000008/tensors-0.bin"
     Path(key).write_bytes(bytes(Path(key).stat().st_size))
     if "bucket" in places:
-        store.files.put(key, f"{store.root}/{key}")
+        store.files.put(key, *keys_of(store, "iter_000000008/tensors-0.bin"))
         assert command("checkpoints", f"{store.root}/job", "--verify").code == 1
     train(mirrored(store))
     assert report("job")["attempts"][1]["start_iteration"] == resumes_at
@@ -252,6 +256,43 @@ def test_a_machine_that_has_been_replaced_stops_writing_to_the_bucket(store, cap
     assert not has(store, 6)
 
 
+@pytest.mark.parametrize(
+    ("late", "length"),
+    [("iter_000000008/tensors-0.bin", 8), ("iter_000000008/manifest.json", 8), ("8/manifest.json", 6)],
+)
+def test_a_late_upload_of_a_replaced_machine_changes_nothing(store, late, length):
+    held, free = threading.Event(), threading.Event()
+
+    def hold(method, path):
+        if method == "PUT" and path.endswith(late) and not held.is_set():
+            held.set()
+            free.wait(120)
+
+    store.trouble, url = hold, f"{store.root}/job"
+    arguments = ["run", write_job(then="config.dataloader_train.dataset.delay = 0.05"), f"job.s3_root={store.root}"]
+    arguments += ["checkpoint.save_iter=4", "checkpoint.save_top_k=0", "checkpoint.keep_last=1"]
+    first = start(*arguments, "trainer.max_iter=8", "job.object_store.timeout=120s")
+    try:
+        assert held.wait(120)
+        second = command(*arguments, "job.run_dir=second/job", f"trainer.max_iter={length}", "optimizer.lr=0.1")
+    finally:
+        free.set()
+        result = finish(first)
+    assert (second.code, result.code, "another machine has gone on" in result.err) == (0, 1, True)
+    assert (saved_iterations(url), command("checkpoints", url, "--verify").code) == ([length], 0)
+    assert command("export", url, "w.safetensors").code == 0
+    torch.testing.assert_close(load_file("w.safetensors"), state_of("second/job")["model"], rtol=0, atol=0)
+
+
+def test_a_mirror_that_the_first_release_wrote_goes_on_and_is_pruned(store):
+    train(job(callbacks={"stop": StopAt(5)}))
+    store.files.put("job", f"{store.root}/job", recursive=True)  # It had the very layout of the directory.
+    shutil.rmtree("job")
+    train(mirrored(store, keep_last=1))
+    assert (report("job")["attempts"][1]["start_iteration"], keys_of(store, "iter_000000005")) == (5, [])
+    assert_as_unbroken()
+
+
 def test_new_versions_count_those_in_the_bucket(store):
     for expected in ("version_0", "version_1"):
         shutil.rmtree("job", ignore_errors=True)
@@ -272,7 +313,9 @@ def test_warm_starts_from_a_bucket_and_a_file_of_many_parts(store):
     train(config)
     command("export", "job", "w.safetensors")
     store.files.put("w.safetensors", f"{store.root}/w.safetensors")
-    for number, source in enumerate(("job", "job/checkpoints/iter_000000012/", "w.safetensors")):
+    (listed,) = json.loads(command("checkpoints", f"{store.root}/job", "--json").out)
+    place = listed["path"].removeprefix(f"{store.root}/")
+    for number, source in enumerate(("job", "job/checkpoints/iter_000000012/", place, "w.safetensors")):
         config = job(str(number), max_iter=1)
         config.model, config.optimizer.lr, config.checkpoint.load_path = L(large)(), 0.0, f"{store.root}/{source}"
         train(config)

@@ -19,7 +19,7 @@ from onward.runs.bucket import BucketError
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import MARKER, MEDIA, Run
 from onward.runs.files import read_json_object
-from onward.runs.remote import HEARTBEAT, RECORD, RemoteRun
+from onward.runs.remote import HEARTBEAT, RECORD, RemoteRun, new_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def check_lineage(remote: RemoteRun, folder: Path, own_attempt: int | None = Non
         return
     if remote.read_json(MARKER).get("id", marker.get("id")) != marker.get("id"):
         raise ConflictError(f"{remote.url} holds another run than {folder}; choose another job.name or job.s3_root")
-    theirs = {int(key.split("/")[1]): key for key in remote.sizes if RECORD.fullmatch(key) and "/attempt.json" in key}
+    theirs = remote.attempts()
     ours = {each.number: each for each in Run(folder).attempts() if each.record}
     shared = max(theirs.keys() & ours.keys(), default=None)
     launched = None if shared is None else ours[shared].record.get("launched_at")
@@ -68,7 +68,7 @@ class Mirror:
     def __init__(self, remote: RemoteRun, store: Store, attempt: Attempt, config: CheckpointConfig) -> None:
         self.upload_sec = 0.0  # Of the latest checkpoint.
         self._remote, self._store, self._attempt, self._config = remote, store, attempt, config
-        self._folder = store.folder.parent
+        self._folder, self._prefix = store.folder.parent, new_prefix(attempt.number)
         self._settled: set[str] = set()  # Records of earlier attempts that need not be sent again.
         self._unfit: set[str] = set()
         self._inherited = {each.path.name for each in store.local()}  # These may have rotted since they were written.
@@ -151,10 +151,14 @@ class Mirror:
         self._remote.bucket.close()
         self.stop()
 
+    def _look(self) -> None:
+        """Raises if another machine has taken the run over."""
+        self._remote.refresh()
+        check_lineage(self._remote, self._folder, self._attempt.number)
+
     def _pass(self) -> None:
         remote, store = self._remote, self._store
-        remote.refresh()
-        check_lineage(remote, self._folder, self._attempt.number)
+        self._look()
         for name in list(store.damaged_in_bucket):
             remote.set_aside(name)
             store.damaged_in_bucket.remove(name)
@@ -177,7 +181,7 @@ class Mirror:
             logger.warning("%s is DAMAGED (%s), and is not mirrored", checkpoint.path, damage)
             return
         first = not self._remote.checkpoints(self._store.folder)
-        self._remote.push(checkpoint)
+        self._remote.push(checkpoint, self._prefix, before_commit=self._look)
         self.upload_sec = time.monotonic() - began
         logger.info("mirrored %s in %.2f s", name, self.upload_sec, extra={"log_only": not self._config.verbose})
         if first:
@@ -187,7 +191,8 @@ class Mirror:
         remote, store = self._remote, self._store
         there = remote.checkpoints(store.folder)
         keep = retention.kept(there, self._config)
-        for name in [*remote.debris(), *(each.path.name for each in there if each not in keep)]:
+        remote.remove_debris(self._prefix, self._attempt.number)
+        for name in [each.path.name for each in there if each not in keep]:
             remote.remove(name)
         if not self._config.keep_local:
             mirrored = {each: each.manifest for each in there}

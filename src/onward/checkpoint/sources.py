@@ -94,14 +94,13 @@ def _verified(checkpoint: Checkpoint, damage: str | None, place: str) -> Checkpo
 
 def _in_bucket(url: str, bucket: Bucket, stack: contextlib.ExitStack) -> Run | Checkpoint | Path:
     url, folder = url.rstrip("/"), stack.enter_context(scratch_folder())
-    inside = bucket.sizes(url)
-    if MANIFEST in inside and "/checkpoints/" in url:
-        run_url, _, name = url.rpartition("/checkpoints/")
+    run_url, _, name = url.rpartition("/checkpoints/")
+    if run_url and Checkpoint.at(Path(name)):  # By its name in the run, or by its place under an attempt's prefix.
         (remote := RemoteRun(bucket, run_url)).refresh()
-        for checkpoint in remote.checkpoints(folder):
-            if checkpoint.path.name == name:
+        for checkpoint in remote.checkpoints(folder, last_resort=True):
+            if name == checkpoint.path.name or url == remote.place_of(checkpoint):
                 return _verified(checkpoint, remote.fetch(checkpoint), url)
-    if inside:
+    if bucket.sizes(url):
         return stack.enter_context(open_run(url, bucket, journals=False))
     bucket.download(url, path := folder / f"weights{Path(url).suffix}")
     return path

@@ -32,7 +32,8 @@ class Store:
         self.damaged_in_bucket: set[str] = set()
         self.finals: set[int] = set()  # Iterations at which the run had finished, and that no manifest may name yet.
         self._local = list_checkpoints(folder)
-        self._elsewhere = remote.checkpoints(folder) if remote else []  # They count for names and ranking too.
+        # These count for names and ranking too.
+        self._elsewhere = remote.checkpoints(folder, last_resort=not self._local) if remote else []
         self._planned: Checkpoint | None = None
         self.unannounced: Checkpoint | None = None  # Callbacks have yet to see it, so it must stay on the disk.
         self._in_use: Checkpoint | None = None

@@ -33,7 +33,7 @@ class _RunCopy(Run):
         self.location, self._remote = remote.url, remote
 
     def checkpoints(self) -> list[Checkpoint]:
-        return self._remote.checkpoints(self.checkpoints_path)
+        return self._remote.checkpoints(self.checkpoints_path, last_resort=True)
 
     def place_of(self, checkpoint: Checkpoint) -> str:
         return self._remote.place_of(checkpoint)

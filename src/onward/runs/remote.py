@@ -1,47 +1,87 @@
-"""A run in a bucket. It has the layout of a run directory, and a checkpoint exists once its manifest does."""
+"""A run in a bucket. A checkpoint exists there once its manifest does.
+
+It has the layout of a run directory, but each attempt uploads checkpoints under a prefix of its own. A request may
+arrive long after its machine was replaced, and so cannot overwrite what the next one wrote.
+"""
 
 import contextlib
 import json
 import re
 import shutil
 import time
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from onward.runs.bucket import Bucket, MissingError
 from onward.runs.checkpoints import MANIFEST, PARTIAL, Checkpoint, checked_manifest
 from onward.runs.directory import MARKER
-from onward.runs.files import read_json_object, sync_directory, sync_file
+from onward.runs.files import is_whole, read_json_object, sync_directory, sync_file
 
 # All that is mirrored besides checkpoints. No other key is ever made a local path.
 RECORD = re.compile(r"onward\.json|(attempts/\d+|exports|media)/\w[\w.-]*(?<!\.tmp)(?<!\.partial)(?<!\.busy)")
 
 HEARTBEAT = "mirrored_at"  # In the bucket's copy of an attempt's record.
 
-_MANIFEST = re.compile(rf"checkpoints/([^/]+)/{MANIFEST}")
+# A checkpoint's folder. Those of the first release lie directly in `checkpoints/`.
+_IN_FOLDER = re.compile(r"(checkpoints/(?:attempt_\d+_\w+/)?iter_\d+(?:_\d+)?)/(.+)")
+_ATTEMPT = re.compile(r"attempts/(\d+)/attempt\.json")
+
+
+def new_prefix(attempt: int) -> str:
+    """Where one attempt puts its checkpoints. Launches that race may have the same number."""
+    return f"checkpoints/attempt_{attempt:04d}_{uuid.uuid4().hex[:8]}"
 
 
 class RemoteRun:
     def __init__(self, bucket: Bucket, url: str) -> None:
         self.bucket, self.url = bucket, url.rstrip("/")
         self.sizes: dict[str, int] = {}
-        self._manifests: dict[str, dict[str, Any]] = {}  # By the checkpoint's name; empty for a damaged one.
+        self._manifests: dict[str, dict[str, Any]] = {}  # By the checkpoint's folder; empty for a damaged one.
+        self._superseded: set[str] = set()  # Folders that the next attempt has gone on without.
+        self._starts: dict[str, int | None] = {}  # The first iteration of attempts, by their record's key.
 
     def at(self, key: str) -> str:
         return f"{self.url}/{key}"
 
     def place_of(self, checkpoint: Checkpoint) -> str:
-        return self.at(f"checkpoints/{checkpoint.path.name}")
+        name = checkpoint.path.name
+        return self.at(self._folders(last_resort=True).get(name, f"checkpoints/{name}"))
+
+    def attempts(self) -> dict[int, str]:
+        """The keys of their records, by number."""
+        return {int(match[1]): key for key in list(self.sizes) if (match := _ATTEMPT.fullmatch(key))}
 
     def refresh(self) -> None:
-        sizes = self.bucket.sizes(self.url)
-        names = [match[1] for key in sizes if (match := _MANIFEST.fullmatch(key)) and Checkpoint.at(Path(match[1]))]
+        self.sizes = self.bucket.sizes(self.url)
         manifests = {}
-        for name in names:
-            with contextlib.suppress(MissingError):  # Pruned since.
-                known = self._manifests.get(name)
-                manifests[name] = known or checked_manifest(self.read_json(f"checkpoints/{name}/{MANIFEST}"))
-        self.sizes, self._manifests = sizes, manifests
+        for match in filter(None, map(_IN_FOLDER.fullmatch, self.sizes)):
+            if match[2] == MANIFEST:
+                with contextlib.suppress(MissingError):  # Pruned since.
+                    manifests[match[1]] = self._manifests.get(match[1]) or checked_manifest(self.read_json(match[0]))
+        superseded = {folder for folder, manifest in manifests.items() if self._is_superseded(folder, manifest)}
+        self._manifests, self._superseded = manifests, superseded
+
+    def _is_superseded(self, folder: str, manifest: dict[str, Any]) -> bool:
+        """Whether it arrived after another machine had taken the run over, from an earlier iteration."""
+        writer = _writer_of(folder) or manifest.get("attempt", "")
+        if not (is_whole(writer) and is_whole(manifest.get("iteration"))):
+            return False
+        for key in (key for number, key in sorted(self.attempts().items()) if number > writer):
+            if key not in self._starts:
+                start = self.read_json(key).get("start_iteration")
+                self._starts[key] = start if is_whole(start) else None
+            if (start := self._starts[key]) is not None:
+                return bool(start < manifest["iteration"])
+        return False
+
+    def _folders(self, last_resort: bool = False) -> dict[str, str]:
+        """By the checkpoint's name. Of two with one name, that of the later attempt counts."""
+        manifests = dict(self._manifests)
+        folders = manifests.keys() - self._superseded or (manifests.keys() if last_resort else ())
+        in_order = sorted(folders, key=lambda folder: (bool(manifests[folder]), _writer_of(folder), folder))
+        return {folder.rpartition("/")[2]: folder for folder in in_order}
 
     def read_json(self, key: str) -> dict[str, Any]:
         """Empty if it is damaged."""
@@ -51,10 +91,13 @@ class RemoteRun:
             return {}
         return value if isinstance(value, dict) else {}
 
-    def checkpoints(self, folder: Path) -> list[Checkpoint]:
-        """Oldest first, each with the path that it would have in `folder`."""
-        found = ((Checkpoint.at(folder / name), manifest) for name, manifest in list(self._manifests.items()))
-        return sorted(checkpoint.having(manifest) for checkpoint, manifest in found if checkpoint)
+    def checkpoints(self, folder: Path, last_resort: bool = False) -> list[Checkpoint]:
+        """Oldest first, each with the path that it would have in `folder`.
+
+        With `last_resort`, superseded ones count if there is no other.
+        """
+        found = ((Checkpoint.at(folder / name), there) for name, there in self._folders(last_resort).items())
+        return sorted(checkpoint.having(self._manifests.get(there, {})) for checkpoint, there in found if checkpoint)
 
     def pull_records(self, folder: Path, skip: re.Pattern[str] | None = None) -> None:
         """Those that `folder` lacks, or has less of. The marker comes first, so that it is always a run."""
@@ -86,35 +129,50 @@ class RemoteRun:
             shutil.rmtree(scratch, ignore_errors=True)
         return None
 
-    def push(self, checkpoint: Checkpoint) -> None:
-        name = checkpoint.path.name
-        self.remove(name)  # Or a manifest that is there would vouch for files that are being replaced.
+    def push(self, checkpoint: Checkpoint, prefix: str, before_commit: Callable[[], None]) -> None:
+        folder = f"{prefix}/{checkpoint.path.name}"
         for file in (*checkpoint.manifest["files"], MANIFEST):
-            self.bucket.upload(checkpoint.path / file, self.at(key := f"checkpoints/{name}/{file}"))
+            if file == MANIFEST:
+                before_commit()
+            self.bucket.upload(checkpoint.path / file, self.at(key := f"{folder}/{file}"))
             self.sizes[key] = (checkpoint.path / file).stat().st_size
-        self._manifests[name] = checkpoint.manifest
+        self._manifests[folder] = checkpoint.manifest
 
-    def _keys_of(self, name: str) -> list[str]:
+    def _keys_of(self, folder: str) -> list[str]:
         """The manifest first."""
-        keys = (key for key in list(self.sizes) if key.startswith(f"checkpoints/{name}/"))
-        return sorted(keys, key=lambda key: not _MANIFEST.fullmatch(key))
+        keys = (key for key in list(self.sizes) if key.startswith(f"{folder}/"))
+        return sorted(keys, key=lambda key: key != f"{folder}/{MANIFEST}")
 
-    def remove(self, name: str) -> None:
-        for key in self._keys_of(name):
+    def _remove_folder(self, folder: str) -> None:
+        for key in self._keys_of(folder):
             self.bucket.remove(self.at(key))
-            self._manifests.pop(name, None)
+            self._manifests.pop(folder, None)
             del self.sizes[key]
 
-    def set_aside(self, name: str) -> None:
-        aside = f"{name}.damaged{int(time.time())}"
-        for key in self._keys_of(name):
-            self.bucket.copy(self.at(key), self.at(key.replace(name, aside, 1)))
-        self.remove(name)
+    def remove(self, name: str) -> None:
+        for folder in self._manifests.keys() - self._superseded:
+            if folder.endswith(f"/{name}"):
+                self._remove_folder(folder)
 
-    def debris(self) -> set[str]:
-        """The names of checkpoints whose upload or removal was cut off."""
-        names = {key.split("/")[1] for key in self.sizes if key.startswith("checkpoints/")}
-        return {name for name in names if Checkpoint.at(Path(name)) and name not in self._manifests}
+    def set_aside(self, name: str) -> None:
+        if folder := self._folders(last_resort=True).get(name):
+            aside = f"{folder}.damaged{int(time.time())}"
+            for key in self._keys_of(folder):
+                self.bucket.copy(self.at(key), self.at(key.replace(folder, aside, 1)))
+            self._remove_folder(folder)
+
+    def remove_debris(self, prefix: str, attempt: int) -> None:
+        """What this attempt's or an earlier one's upload or removal left when it was cut off."""
+        folders = {match[1] for key in self.sizes if (match := _IN_FOLDER.fullmatch(key))}
+        for folder in folders - self._manifests.keys():
+            if _writer_of(folder) < attempt or folder.startswith(f"{prefix}/"):
+                self._remove_folder(folder)
+
+
+def _writer_of(folder: str) -> int:
+    """The number of the attempt that uploaded it; 0 for one of the first release."""
+    match = re.match(r"checkpoints/attempt_(\d+)_", folder)
+    return int(match[1]) if match else 0
 
 
 def _is_stale(path: Path, size: int) -> bool:
