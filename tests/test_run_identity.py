@@ -64,7 +64,7 @@ def test_a_finished_run_does_not_answer_for_another_job(changes, what):
     result = train(made_by_hand())
     assert train(made_by_hand()) == result
     before = contents("job")
-    with pytest.raises(RefusedError, match=f"is finished, and the {what} is another"):
+    with pytest.raises(RefusedError, match=f"is finished, and the {what} has changed"):
         train(made_by_hand(**changes))
     assert contents("job") == before
     (config := made_by_hand(**changes)).job.resume = "must"

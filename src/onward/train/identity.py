@@ -53,7 +53,7 @@ class Identity:
         """What the run was made from, if that is not what this launch is."""
         source = self._record.get("source")
         if "job.run_dir" in self._changes and HEARTBEAT in self._record:
-            return f"the mirror {self._record.get('mirror')} is that of another job.run_dir"
+            return f"the mirror {self._record.get('mirror')} belongs to another job.run_dir"
         if source and self._launch.source and source != self._launch.source:
             return f"{self._job.ctx.run_dir} is the run of {source}"
         return None
@@ -84,18 +84,18 @@ class Identity:
         if self._insists:
             return None
         if job.finished and (other := seed or data or code):
-            return f"{run_dir} is finished, and {other} is another than it had; {_ANOTHER_NAME}, {_IF_THE_SAME}"
+            return f"{run_dir} is finished, and {other} has changed since; {_ANOTHER_NAME}, {_IF_THE_SAME}"
         is_named = (
             not overridden(sys.argv).isdisjoint({"job.name", "job.run_dir"}) and "job.run_dir" not in self._changes
         )
         if self._owner and (other := data or (None if is_named else setting or code)):
-            return f"{self._owner}, and {other} is another here; {_ANOTHER_NAME} or job.run_dir, {_IF_THE_SAME}"
+            return f"{self._owner}, and {other} differs here; {_ANOTHER_NAME} or job.run_dir, {_IF_THE_SAME}"
         return None
 
 
 def other_split(run_dir: object) -> str:
     return (
-        f"the training and the validation data are both other than {run_dir} had, as after a split without a seed, "
+        f"the training and the validation data have both changed since {run_dir} saw them, as after a split without a seed, "
         f"so validation may score samples that were trained on; seed the split and {_ANOTHER_NAME}, {_IF_THE_SAME}"
     )
 
