@@ -95,8 +95,9 @@ class Identity:
 
 def other_split(run_dir: object) -> str:
     return (
-        f"the training and the validation data have both changed since {run_dir} saw them, as after a split without a seed, "
-        f"so validation may score samples that were trained on; seed the split and {_ANOTHER_NAME}, {_IF_THE_SAME}"
+        f"the training and the validation data have both changed since {run_dir} saw them, "
+        "as after a split without a seed, so validation may score samples that were trained on; "
+        f"seed the split and {_ANOTHER_NAME}, {_IF_THE_SAME}"
     )
 
 

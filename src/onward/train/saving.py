@@ -123,7 +123,11 @@ class Saver:
         job.resume_check.note_save(iteration)
         job.logbook.reduce()
         job.logbook.write_occasional()
-        self._fire("on_before_save")
+        if job.hooks.listens_to("on_before_save"):
+            with (
+                job.updater.evaluating()
+            ):  # Its own calls of an optimizer's `eval` and `train` would round the weights.
+                self._fire("on_before_save")
         self._session.settings.save_checkpoint_strategy = "async" if in_background else "sync"
         began = time.perf_counter()
         with Save(iteration) as span:
