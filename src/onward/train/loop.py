@@ -75,6 +75,6 @@ class Loop:
             span._logged = self._scribe.log_if_due()
             hooks.fire("on_iteration_end")
             if job.logbook.due:  # A callback has logged.
-                span._logged = self._scribe.log_if_due()
+                span._logged = self._scribe.write_if_due()
         job.stopper.note_iteration(time.perf_counter() - began)
         self._saver.note_iteration(epoch_before)

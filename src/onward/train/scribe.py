@@ -11,7 +11,7 @@ class Scribe:
         self._job, self._skips, self._every = job, Skips(job), job.ctx.config.trainer.logging_iter
 
     def log_if_due(self) -> bool:
-        """At the end of an iteration. Returns whether it was."""
+        """At the end of an iteration. Returns whether it was. A collective."""
         job, book, iteration = self._job, self._job.logbook, self._job.ctx.iteration
         periodic = iteration % self._every == 0
         book.occasional.end_iteration()
@@ -22,8 +22,13 @@ class Scribe:
             book.write_occasional()
             book.occasional.note_row()
             job.workload.settle()
+        return self.write_if_due()
+
+    def write_if_due(self) -> bool:
+        """No collective, since a callback may log on one rank alone."""
+        book = self._job.logbook
         row = book.write() if book.due else None
-        self.display.iteration(iteration, row)
+        self.display.iteration(self._job.ctx.iteration, row)
         return row is not None
 
     def log_scores(self, scores: dict[str, float], what: str) -> None:
