@@ -1,6 +1,7 @@
-"""The public surface as lines of text, of which `fixtures/release.json` keeps those that have been released.
+"""The documented surface as lines of text. `fixtures/release.json` keeps those of the latest release.
 
-`python tests/release.py` records the new ones. One is removed by hand, with an upgrade step in the changelog.
+A released line may go only if an upgrade step in the changelog names it. What the user docs do not name changes freely.
+After raising the version, `python tests/release.py` records the new release.
 """
 
 import ast
@@ -9,6 +10,7 @@ import enum
 import importlib
 import inspect
 import json
+import re
 import sys
 import tempfile
 import textwrap
@@ -30,7 +32,18 @@ from onward.runs.hangs import Hang
 from onward.telemetry.exporters.base import RunInfo, flattened
 from onward.telemetry.exporters.choice import BY_NAME
 
-SNAPSHOT = Path(__file__).parent.absolute() / "fixtures" / "release.json"
+ROOT = Path(__file__).absolute().parents[1]
+SNAPSHOT = ROOT / "tests" / "fixtures" / "release.json"
+FOR_CONTRIBUTORS = ("architecture.md", "development.md")
+# What the user docs give as a family, without spelling out each member.
+FAMILIES = (
+    r"onward\.integrations\.one_logger\.|TrainingTelemetryProvider\.|jsonl ",  # nv-one-logger's names and records.
+    r"onward\.telemetry\.(on_|Span|Event|Attributes|StandardTrainingJobSpanName)",  # The same.
+    r"onward\.integrations\.lightning\.(exp_manager|\w+Params)",  # NeMo's.
+    r"onward run --",  # torchrun's flags.
+    r"onward\.optim\.(Warmup|AdamW)|onward\.LazyCall\.|.*\.test_loss$",
+    r"recipe .* = onward\.",  # A run's config.yaml names these targets.
+)
 MADE_BY_ONWARD = (onward.Context, onward.Result, RunInfo)  # So their constructors are not public.
 
 
@@ -188,15 +201,50 @@ def outputs():
 PARTS = {part.__name__: part for part in (python, frameworks, config, commands, outputs)}
 
 
+def name_in(line):
+    """The word by which a page or the changelog would mention it: a choice, an argument, or the end of a path."""
+    if found := re.search(r" may be '(.*)'| takes (\w+)=", line):
+        return found[1] or found[2]
+    subject = re.split(r"\(| = | (?:is|derives|takes|argument) ", line)[0]
+    return re.findall(r"[\w-]+", subject)[-1]
+
+
+def words_of(text):
+    return {*re.findall(r"\w+", text), *re.findall(r"[\w-]+", text)}
+
+
+def documented(lines, root=ROOT):
+    pages = [root / "README.md", *(each for each in root.glob("docs/*.md") if each.name not in FOR_CONTRIBUTORS)]
+    words = words_of(" ".join(page.read_text() for page in pages))
+    return sorted({line for line in lines if name_in(line) in words or re.match("|".join(FAMILIES), line)})
+
+
 def released():
-    return json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}
+    return json.loads(SNAPSHOT.read_text())
+
+
+def without_upgrade_step(gone, changelog, version):
+    """Those lines that no code span names under a heading "Upgrading" of a later release than `version`."""
+    later = re.split(rf"^## {re.escape(version)}\b", changelog, flags=re.M)[0]
+    steps = " ".join(re.findall(r"^### Upgrading$(.*?)(?=^###? |\Z)", later, flags=re.M | re.S))
+    named = words_of(" ".join(re.findall(r"`([^`]+)`", steps)))
+    return sorted(line for line in gone if name_in(line) not in named)
+
+
+def broken_promises(part, lines):
+    """The released lines of that part which `lines` lack, and which have no upgrade step."""
+    release = released()
+    return without_upgrade_step(
+        set(release[part]) - set(lines), (ROOT / "CHANGELOG.md").read_text(), release["version"]
+    )
 
 
 if __name__ == "__main__":
-    lines = released()
+    if released()["version"] == onward.__version__:
+        sys.exit(f"{onward.__version__} is recorded already. A new name needs no record until the next release")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name, part in PARTS.items():
-            new = sorted(set(part()) - set(lines.get(name, ())))
-            lines[name] = sorted([*lines.get(name, ()), *new])
-            sys.stdout.writelines(f"{name}: {line}\n" for line in new)
-    SNAPSHOT.write_text(json.dumps(lines, indent=1) + "\n")
+        surface = {name: list(part()) for name, part in PARTS.items()}
+    if broken := [line for part, lines in surface.items() for line in broken_promises(part, lines)]:
+        sys.exit("\n".join(["These need an upgrade step in CHANGELOG.md first:", *broken]))
+    record = {"version": onward.__version__} | {part: documented(lines) for part, lines in surface.items()}
+    SNAPSHOT.write_text(json.dumps(record, indent=1) + "\n")

@@ -4,6 +4,7 @@
 run for each job of that folder, stopped after 5 iterations.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -20,6 +21,13 @@ from onward.runs.directory import FORMAT
 from onward.telemetry import journal
 
 FIXTURES = Path(__file__).parent.absolute() / "fixtures"
+CHECKSUMS = FIXTURES / "checksums.json"
+
+
+def checksum(run):
+    files = sorted(filter(Path.is_file, run.rglob("*")))
+    parts = (part for path in files for part in (str(path.relative_to(run)).encode(), path.read_bytes()))
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
 def scrubbed(records):
@@ -55,7 +63,10 @@ def store(name, fixture):
     for path in filter(Path.is_file, Path(name).rglob("*")):
         for word in (Path.cwd(), sys.prefix, FIXTURES.parents[1], Path(onward.__file__).parent, socket.gethostname()):
             assert str(word).encode() not in path.read_bytes(), f"{path} names {word}"
+    known, key = json.loads(CHECKSUMS.read_text()), f"{fixture.name}/{name}"
+    assert key not in known, f"{key} was stored before; restore it with git"
     shutil.copytree(name, fixture / name)
+    CHECKSUMS.write_text(json.dumps(known | {key: checksum(fixture / name)}, indent=1) + "\n")
 
 
 def store_format(fixture):

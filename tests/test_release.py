@@ -1,4 +1,4 @@
-"""What has been released stays: the public surface, the exit codes, and runs of every format."""
+"""The two promises: a program that follows a release's docs keeps working, and a run that it stored opens."""
 
 import json
 import shutil
@@ -7,20 +7,62 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import command, contents, history, report, state_of, write_job
-from release import PARTS, printed, released
+from release import PARTS, broken_promises, documented, printed, released, without_upgrade_step
 from safetensors.torch import load_file
+from store_fixture import CHECKSUMS, FIXTURES, checksum
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+import onward
+from onward.runs.directory import FORMAT
+
+FORMAT_1 = FIXTURES / "format-1"
 
 
 @pytest.mark.parametrize(
     "part", [pytest.param(each, marks=[pytest.mark.examples] if each == "frameworks" else []) for each in PARTS]
 )
-def test_the_public_surface_is_as_released(part):
-    now, then = set(PARTS[part]()), set(released()[part])
-    assert not then - now, "These were released, and must stay:\n" + "\n".join(sorted(then - now))
-    remedy = "Make these private, or promise them for good with `python tests/release.py`:\n"
-    assert not now - then, remedy + "\n".join(sorted(now - then))
+def test_a_documented_name_leaves_only_with_an_upgrade_step(part):
+    broken = broken_promises(part, PARTS[part]())
+    assert not broken, "\n".join(["Keep these, or name each in an upgrade step of CHANGELOG.md:", *broken])
+
+
+def test_this_version_is_the_recorded_release():
+    assert released()["version"] == onward.__version__, "record the release with `python tests/release.py`"
+
+
+LINES = {
+    "beta": "trainer.ema.beta = 0.9999",
+    "never": "job.resume may be 'never'",
+    "--best": "onward export --best = False",
+    "warmup_iter": "onward.Schedule takes warmup_iter=0 (keyword only)",
+    "on_test_end": "onward.Callback.on_test_end(ctx)",
+    "lost_work": "report .attempts[].time_sec.lost_work",
+}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_only_a_later_upgrade_step_that_names_a_line_lets_it_go(name):
+    def kept(changelog):
+        return set(without_upgrade_step(LINES.values(), changelog, "0.1.0"))
+
+    assert kept(f"## Unreleased\n### Upgrading\n| `{name}` is gone |\n## 0.1.0") == {*LINES.values()} - {LINES[name]}
+    assert LINES[name] in kept(f"## Unreleased\n### Upgrading\n| `other` |\n### Added\n- `{name}`")
+    assert LINES[name] in kept(f"## Unreleased\n### Upgrading\n| `{name}_2`, and {name} as a word |")
+    assert LINES[name] in kept(f"## Unreleased\n## 0.1.0\n### Upgrading\n| `{name}` is gone |")
+
+
+def test_only_what_the_user_docs_name_is_promised():
+    Path("docs").mkdir()
+    Path("README.md").write_text("`trainer.ema.beta`")
+    Path("docs/commands.md").write_text("`onward export --best`")
+    Path("docs/architecture.md").write_text("`lost_work`")
+    assert documented(LINES.values(), Path()) == [LINES["--best"], LINES["beta"]]
+
+
+def test_each_format_has_stored_runs_and_none_was_made_again():
+    runs = [each.parent for each in FIXTURES.glob("*/*/onward.json")]
+    formats = {json.loads((run / "onward.json").read_text())["format"] for run in runs}
+    assert formats == set(range(1, FORMAT + 1)), "store runs of the new format with `python tests/store_fixture.py`"
+    assert {str(run.relative_to(FIXTURES)): checksum(run) for run in runs} == json.loads(CHECKSUMS.read_text())
 
 
 @pytest.mark.parametrize(
