@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: bench demo docs lint soak test test-examples test-gpu test-services
+.PHONY: bench demo docs lint soak test test-differential test-examples test-gpu test-services
 
 demo: .venv/.onward
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ docs: .venv/.onward
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not examples"
+
+test-differential: .venv/.dev
+	$(BIN)/python tests/differential.py 0-499
 
 test-examples: .venv/.dev
 	$(BIN)/pytest -n 2 -m examples

@@ -8,15 +8,17 @@ import re
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 
 import onward
 from onward import Trainer
-from onward.checkpoint.format import read_state
+from onward.checkpoint.format import Reader, read_state
 from onward.cli import main
 from onward.runs.checkpoints import list_checkpoints
 
@@ -94,29 +96,67 @@ def report(run):
 
 
 def history(run):
-    rows = [json.loads(line) for line in command("metrics", run).out.splitlines()]
-    return [
-        {key: value for key, value in row.items() if not re.fullmatch(r".*_sec|mfu|peak_.*_bytes", key)} for row in rows
-    ]
+    return [_without_times(json.loads(line)) for line in command("metrics", run).out.splitlines()]
+
+
+def _without_times(values):
+    return {key: value for key, value in values.items() if not re.fullmatch(r".*_sec|mfu|peak_.*_bytes", key)}
 
 
 def saved_iterations(run):
     return [entry["iteration"] for entry in json.loads(command("checkpoints", run, "--json").out)]
 
 
-def state_of(run):
-    return read_state(list_checkpoints(Path(run, "checkpoints"))[-1], torch.device("cpu"))
+def state_of(run, rank=0):
+    return read_state(_newest(run), torch.device("cpu"), Reader(rank))
+
+
+def _newest(run):
+    return list_checkpoints(Path(run, "checkpoints"))[-1]
+
+
+def differences(one, other, path=""):
+    """Where two nests of containers, tensors and plain values differ: in structure, in dtype, or in any bit."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        for key in [*one, *(other.keys() - one.keys())]:
+            yield from differences(one.get(key, "(absent)"), other.get(key, "(absent)"), f"{path}/{key}")
+    elif isinstance(one, list | tuple | deque) and type(one) is type(other) and len(one) == len(other):
+        for index, pair in enumerate(zip(one, other, strict=True)):
+            yield from differences(*pair, f"{path}/{index}")
+    elif isinstance(one, torch.Tensor | np.ndarray) or isinstance(other, torch.Tensor | np.ndarray):
+        try:
+            torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True, check_stride=True)
+        except (AssertionError, TypeError) as error:
+            yield f"{path}: {' '.join(str(error).split())}"
+    elif one != other and repr(one) != repr(other):  # NaN is unequal to itself.
+        yield f"{path}: {one!r:.200} != {other!r:.200}"
+
+
+# What a checkpoint notes about how its run was configured and launched, and not about where training stands.
+_NOT_STATE = re.compile(r"/progress/(origin|options)\b|/optimizers/[^/]+/built")
+
+
+def _state_differences(one, other):
+    """Without a callback that only one of the two runs has, such as one that interrupts."""
+    shared = one["callbacks"].keys() & other["callbacks"].keys()
+    for state in (one, other):
+        state["callbacks"] = {name: state["callbacks"][name] for name in shared}
+        state["progress"]["metrics"] = _without_times(state["progress"]["metrics"])
+    return [each for each in differences(one, other) if not _NOT_STATE.match(each)]
 
 
 def assert_same_run(run, reference):
-    """Weights, optimizer state and every logged value, bit for bit."""
-    one, other = state_of(run), state_of(reference)
-    assert one["progress"]["iteration"] == other["progress"]["iteration"]
-    torch.testing.assert_close(one["model"], other["model"], rtol=0, atol=0)
-    torch.testing.assert_close(one["ema"], other["ema"], rtol=0, atol=0)
-    for name, optimizer in other["optimizers"].items():
-        torch.testing.assert_close(one["optimizers"][name]["state"], optimizer["state"], rtol=0, atol=0)
-    assert history(run) == history(reference)
+    """All that the newest checkpoints hold, on every rank, and every logged value, bit for bit.
+
+    That is weights, buffers, the EMA, optimizers with their settings, schedulers, the scaler, callbacks, counters
+    and the position in the data.
+    """
+    ranks = len(list(_newest(reference).path.glob("rank*.json")))
+    for rank in range(max(ranks, 1)):
+        found = _state_differences(state_of(run, rank), state_of(reference, rank))
+        assert not found, "\n".join([f"{run} differs from {reference} on rank {rank}:", *found[:20]])
+    found = list(differences(history(run), history(reference)))
+    assert not found, "\n".join([f"{run} logged other values than {reference}:", *found[:20]])
 
 
 def contents(folder):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_refused, assert_same_run, command, history, train, train_to_the_end, write_job
+from helpers import assert_refused, command, history, state_of, train, train_to_the_end, write_job
 from jobs import StopAt, job
 from torch import nn
 
@@ -118,7 +118,8 @@ def test_the_groups_clipping_is_one_norm_over_all_of_them():
     clipping = {"clip_grad_max_norm": 0.01, "clip_grad_norm_type": 1.0}
     train(config("groups", clipping))
     train(config("trainer", {}, clip_grad_norm=0.01, clip_grad_norm_type=1))
-    assert_same_run("groups", "trainer")
+    assert history("groups") == history("trainer")
+    torch.testing.assert_close(state_of("groups")["model"], state_of("trainer")["model"], rtol=0, atol=0)
     with pytest.raises(ConfigError, match="several are given"):
         train(config("both", clipping, clip_grad_norm=5))
 
