@@ -155,7 +155,7 @@ def test_iterable_data_resumes(dataset, batch_size, workers):
         assert sorted(indices_in([each for each in reference if each[0] == epoch])) == list(range(20))
 
 
-def test_the_log_says_what_a_replay_depends_on(capsys):
+def test_the_log_says_that_a_resume_will_replay(capsys):
     seen_by("job", lambda _: DataLoader(Stream(), 2), max_iter=1)
     assert "has no state_dict, so a resume replays" in capsys.readouterr().err
 

@@ -1,9 +1,9 @@
-"""Micro-batches: counting their samples, and moving them to a device."""
+"""Micro-batches, and moving them to a device."""
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -17,24 +17,9 @@ class MicroBatch(NamedTuple):
     samples: int
     counts: bool = True  # A rank without a batch of its own gets a spare one, to keep step with the others.
     doubt: str | None = None  # Why `samples` may not be the true count, if it may not.
-
-
-def count_samples(batch: Any) -> int:
-    """For a batch that the loader did not put together: the length of its first tensor, or 1."""
-    return _first_length(batch) or 1
-
-
-def _first_length(value: Any) -> int | None:
-    if isinstance(value, (list, tuple)):
-        parts = value
-    elif shape := getattr(value, "shape", None):
-        return int(shape[0])
-    else:
-        parts = list(value.values()) if isinstance(value, Mapping) else ()
-    for part in parts:
-        if length := _first_length(part):
-            return length
-    return None
+    lengths: Mapping[str, int] | None = None  # Of its parts, if they leave `samples` open.
+    left_out: Sequence[tuple[str, str]] = ()  # Its unreadable samples, each with its error.
+    number: int = 0  # In validation, its place among the batches of all ranks.
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -1,12 +1,19 @@
 """What the trainer asks of its data, whatever kind of dataset is behind it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from onward.data.bad_samples import BadSamples
 from onward.data.batches import MicroBatch
+from onward.data.seeds import undisturbed
 
 Batches = Generator[MicroBatch, None, None]
+
+_MOST_EMPTY = 100
 
 
 class Share(NamedTuple):
@@ -19,11 +26,26 @@ class Share(NamedTuple):
     most: Callable[[int], list[int]] = lambda number: [number]
 
 
+@dataclass(frozen=True)
+class FeedOptions:
+    """What all the feeds of a job have in common."""
+
+    seed: int
+    share: Share
+    bad_samples: BadSamples
+    trusts_stream_state: bool
+    on_replay: Callable[[int, int | None], None]  # Gets the batches read again so far, and how many there will be.
+
+
 class Feed(ABC):
+    """A loader as Onward drives it. Without workers it fetches nothing before the trainer needs it."""
+
     batch_size: int | None  # None where the dataset or a batch sampler makes the batches.
     length: int | None  # Of an epoch, if known: in samples, or without a batch size in micro-batches.
     dataset: Any = None
-    epoch = 0  # Whole epochs in the micro-batches that have been handed out.
+    epoch = 0  # Epochs that are known to be over. Finding the end of one can take a `look_ahead`.
+    looks_ahead_by_fetching = False
+    _epoch_of_iteration: int | None = None  # From an iteration's first fetch to its end.
 
     @property
     def epoch_size(self) -> int | None:
@@ -41,16 +63,53 @@ class Feed(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    def training_batches(self, first_number: int, per_iteration: int) -> Batches:
+        """This rank's, epoch after epoch from the position. Close it to end the workers.
+
+        `first_number` counts the micro-batches of all ranks, and `per_iteration` those of one.
+        """
+        with closing(self._training_batches(first_number, per_iteration)) as batches:
+            while True:
+                self.look_ahead()
+                self._epoch_of_iteration = self.epoch
+                for _ in range(per_iteration):
+                    yield next(batches)
+
     @abstractmethod
-    def training_batches(self, first_number: int) -> Batches:
-        """Epoch after epoch, from the position. `first_number` counts all ranks'. Close it to end the workers."""
+    def _training_batches(self, first_number: int, per_iteration: int) -> Batches: ...
 
     @abstractmethod
     def validation_batches(self, limit: int | None) -> Batches:
         """One epoch or its first `limit` batches, the same each time. All ranks get equally many."""
 
-    def settle(self) -> None:  # noqa: B027
-        """Bring `epoch` up to date, after an iteration's last micro-batch. It may be a collective."""
+    @abstractmethod
+    def beginning(self) -> Batches:
+        """This rank's first training batches, at most to the first epoch's end. Reading them moves nothing."""
+
+    def example(self) -> Any:
+        """The first batch that is not None."""
+        with closing(self.beginning()) as batches:
+            return next((each.data for each in itertools.islice(batches, _MOST_EMPTY) if each.data is not None), None)
+
+    @abstractmethod
+    def look_ahead(self) -> None:
+        """Bring `epoch` up to date. That may fetch the next batch, or draw the sampler's next index."""
+
+    def settle(self, counts_epochs: bool) -> None:
+        """After an update; a collective. With `counts_epochs`, it brings `epoch` up to date."""
+        if counts_epochs:
+            self.look_ahead()
+
+    def end_iteration(self) -> None:
+        self._epoch_of_iteration = None
+
+    def completed_epochs(self) -> int:
+        """By the completed iterations, for the user's code."""
+        if self._epoch_of_iteration is not None:
+            return self._epoch_of_iteration
+        with undisturbed():
+            self.look_ahead()
+        return self.epoch
 
     def expect(self, fingerprints: Sequence[str]) -> None:  # noqa: B027
         """After `load_state_dict`: those of this rank's next micro-batches, as far as an earlier attempt saw them."""
@@ -58,9 +117,10 @@ class Feed(ABC):
     def check(self) -> None:  # noqa: B027
         """Refuse a dataset that can be seen to be empty only by reading it."""
 
-    def close(self) -> None:  # noqa: B027
-        """End persistent workers, and those that `check` started if training never took them over."""
+    @abstractmethod
+    def close(self) -> None:
+        """End the workers that are left."""
 
-    def caveat(self) -> str | None:
-        """What exactness depends on, where Onward cannot see to it."""
+    def remark(self) -> str | None:
+        """What the log should say about how the loader is read."""
         return None

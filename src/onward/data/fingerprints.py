@@ -67,7 +67,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, set | frozenset):
         return sorted(map(fingerprint, value))
     if isinstance(value, GENERATORS):
-        return [] if isinstance(value, random.SystemRandom) else [_state_of(value)]
+        return [] if isinstance(value, random.SystemRandom) else [generator_state(value)]
     if isinstance(value, type | ModuleType | nn.Module) or inspect.isroutine(value):
         return []
     if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):  # An image or a table.
@@ -77,7 +77,16 @@ def _parts(value: Any) -> list[Any]:
     return [] if attributes is None else [attributes]
 
 
-def _state_of(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,147 +1,265 @@
 """Map-style datasets. The position is one cursor, and resuming loads nothing that it skips."""
 
+import copy
+import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from onward.data.batches import MicroBatch, count_samples, pinned
-from onward.data.feed import Batches, Feed, Share
-from onward.data.orders import Order, OwnOrder, length_of
-from onward.data.seeds import Purpose, plant
+from onward.data.attributes import Settings
+from onward.data.batches import MicroBatch, pinned
+from onward.data.copies import copy_to_try, loader_to_try
+from onward.data.counting import CountCheck, counted
+from onward.data.cursor import Cursor
+from onward.data.feed import Batches, Feed, FeedOptions
+from onward.data.fetcher import Fetcher, Ticket
+from onward.data.orders import Order, length_of
+from onward.data.seeds import derive_key
 from onward.data.threads import like_a_worker
+from onward.data.turns import even_turns
 from onward.data.workers import Workers, unchanged
-from onward.errors import OnwardError
+from onward.errors import ConfigError
 
-_Ticket = tuple[int, Any]  # A micro-batch's number and its indices.
-_END = object()
+_MOST_DRAWN = 1 << 16  # Indices that a checkpoint keeps.
 
 
-class _Fetcher(Dataset[Any]):
-    def __init__(self, loader: DataLoader[Any], seed: int, purpose: Purpose) -> None:
-        self.dataset: Any = loader.dataset
-        self._collate: Callable[[Any], Any] = loader.collate_fn
-        self._collates = loader.batch_sampler is not None
-        self._seed, self._purpose = seed, purpose
+class _Turn(NamedTuple):
+    """One micro-batch for each rank, and the position after them."""
 
-    def __getitem__(self, ticket: _Ticket) -> MicroBatch | OnwardError:
-        """torch would turn an error's one line into a worker's whole traceback."""
-        try:
-            return self.fetch(ticket)
-        except OnwardError as error:
-            return error
-
-    def fetch(self, ticket: _Ticket) -> MicroBatch:
-        number, indices = ticket
-        plant(self._seed, self._purpose, number)
-        if not self._collates:
-            batch = self._collate(self.dataset[indices])
-            return MicroBatch(batch, count_samples(batch))
-        many = getattr(self.dataset, "__getitems__", None)
-        samples = many(indices) if many else [self.dataset[index] for index in indices]
-        return MicroBatch(self._collate(samples), len(indices))
+    items: list[Any]
+    epoch: int
+    offset: int
+    is_early: bool = False
 
 
 class IndexedFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], order: Order, batch_size: int | None, seed: int, share: Share) -> None:
-        self.batch_size, self.length = batch_size, order.length
-        self._loader, self._order, self._seed = loader, order, seed
-        self._share = share
-        self._offset = 0  # Items taken from the current epoch.
-        self._mark: str | None = None
-        self._first_pass: Iterator[Any] | None = None
+    def __init__(
+        self, loader: DataLoader[Any], name: str, options: FeedOptions, order: Order, batch_size: int | None
+    ) -> None:
+        self.batch_size, self.length, self.dataset = batch_size, order.length, loader.dataset
+        self._loader, self._name, self._options, self._order = loader, name, options, order
+        self._share, self._dataset_length = options.share, length_of(loader.dataset)
+        self._cursor = Cursor(order, 0, 0, (), is_early=False)
+        self._position = _Turn([], 0, 0)  # After the last turn that was handed out.
+        self._in_flight: deque[_Turn] = deque()
         self._workers: Workers | None = None
+        self._workers_settings: dict[str, Any] | None = None  # What the workers' copies of the dataset were made from.
+        self._saved_settings: dict[str, Any] | None = None
+        self._first_pass: Iterator[Any] | None = None
+        self._check_count = CountCheck(name)
+        self._training = Fetcher(loader, name, options)
+        self._settings = Settings((loader.dataset, loader.collate_fn) if loader.num_workers else None)
+
+    @functools.cached_property
+    def _validation(self) -> Fetcher:
+        return self._training.for_validation()
 
     def identity(self) -> dict[str, Any]:
-        dataset = self._loader.dataset
-        return {"order": self._order.name, "dataset length": length_of(dataset), "sampler's length": self.length}
+        return {"order": self._order.name, "dataset length": self._dataset_length, "sampler's length": self.length}
 
     def state_dict(self) -> dict[str, Any]:
-        mark = self._order.mark(self.epoch) or self._mark
-        return {"epoch": self.epoch, "offset": self._offset, "mark": mark if self._offset else None}
+        _, epoch, offset, is_early = self._position
+        is_open = offset > 0 and not is_early
+        settings = self._workers_settings
+        return {
+            "epoch": epoch,
+            "offset": offset,
+            "is_early": is_early and offset > 0,
+            "sampler": self._order.state_dict(epoch, offset) if is_open else None,
+            "drawn": self._drawn_ahead() if is_open and self._order.can_change else [],
+            "generators": self._training.generators.state_dict(),
+            "settings": self._saved_settings if settings is None else self._settings.to_save(settings),
+        }
+
+    def _drawn_ahead(self) -> list[Any]:
+        """The sampler may have been changed since it gave these."""
+        items = [item for turn in self._in_flight for item in turn.items] + self._cursor.drawn
+        indices = [index for item in items for index in (item if type(item) is list else [item])]
+        return items if len(indices) <= _MOST_DRAWN and all(type(each) is int for each in indices) else []
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self._offset, self._mark = state["epoch"], state["offset"], state["mark"]
+        epoch, offset, is_early = state["epoch"], state["offset"], state.get("is_early", False)
+        self.epoch, self._position = epoch, _Turn([], epoch, offset, is_early)
+        self._cursor = Cursor(self._order, epoch, offset, state.get("drawn", ()), is_early)
+        self._order.load_state_dict(epoch, state.get("sampler"))
+        self._saved_settings = state.get("settings") if self._loader.num_workers else None
+        if not self._loader.num_workers:
+            self._training.tell_epoch(epoch if offset else epoch - 1)
+        if epoch or offset:
+            self._training.generators.load_state_dict(state.get("generators"))
 
-    def training_batches(self, first_number: int) -> Batches:
-        self._order.prepare(self.epoch, self._mark)
-        cursors: deque[tuple[int, int]] = deque()  # Of the tickets that are with the workers.
-        every = enumerate(self._training_indices(), first_number)
+    def look_ahead(self) -> None:
+        if not self._in_flight:
+            self._cursor.look_ahead()
+            self._move_to(self._turn([]))
 
-        def tickets() -> Iterator[_Ticket]:
-            for turn in zip(*[every] * self._share.size, strict=False):  # One micro-batch for each rank.
-                number, (indices, _) = turn[self._share.rank]
-                cursors.append(turn[-1][1][1])  # After all ranks' micro-batches, so that it is the same on each.
-                yield number, indices
+    def _turn(self, items: list[Any]) -> _Turn:
+        return _Turn(items, self._cursor.epoch, self._cursor.offset, self._cursor.is_early)
 
-        with closing(self._fetch(tickets(), Purpose.FETCH)) as batches:
-            for batch in batches:
-                self.epoch, self._offset = cursors.popleft()
-                yield batch
+    def _move_to(self, turn: _Turn) -> None:
+        if turn.epoch != self.epoch:
+            self._order.forget_before(turn.epoch)
+        self._position, self.epoch = turn, turn.epoch
 
-    def _training_indices(self) -> Iterator[tuple[Any, tuple[int, int]]]:
-        """Batches run across epoch ends. Looking one item ahead shows an epoch's end as it is reached."""
-        epoch, offset, wanted = self.epoch, self._offset, self.batch_size or 1
-        items = self._order.items(epoch, offset)
-        ahead = next(items, _END)
-        while True:
-            taken: list[Any] = []
-            while len(taken) < wanted:
-                if ahead is _END:
-                    raise OnwardError(
-                        f"{self._order.name} gives no indices for epoch {epoch}; "
-                        "a sampler must start anew each time that it is iterated"
-                    )
-                more = [ahead, *itertools.islice(items, wanted - len(taken) - 1)]
-                taken += more
-                offset += len(more)
-                if (ahead := next(items, _END)) is _END:
-                    epoch, offset = epoch + 1, 0
-                    items = self._order.items(epoch, 0)
-                    ahead = next(items, _END)
-            yield taken if self.batch_size else taken[0], (epoch, offset)
+    def _training_batches(self, first_number: int, per_iteration: int) -> Batches:
+        """In stretches of whole iterations, each up to the end of an epoch. New workers come with each."""
+        numbers = itertools.count(first_number + self._share.rank, self._share.size)
+        try:
+            while True:
+                tickets = self._tickets(numbers, per_iteration)
+                with closing(self._fetch(self._training, tickets)) as batches:
+                    for batch in batches:
+                        self._move_to(self._in_flight.popleft())
+                        if not self._in_flight and not self._loader.persistent_workers and self._workers:
+                            self._workers_settings = None  # The stretch is over.
+                        yield self._checked(batch)
+        finally:
+            self._close_workers()
+
+    def _tickets(self, numbers: Iterator[int], per_iteration: int) -> Iterator[Ticket]:
+        cursor, size, epoch = self._cursor, self.batch_size or 1, self._cursor.epoch
+        own = slice(self._share.rank * size, (self._share.rank + 1) * size)
+        while cursor.epoch == epoch:
+            for index in range(per_iteration):
+                items, epochs = cursor.take(size * self._share.size, begins_iteration=not index)
+                if not self._order.can_change:
+                    cursor.look_ahead()
+                self._in_flight.append(self._turn(items))
+                ticket = self._ticket(next(numbers), items[own])
+                if self._training.followers:
+                    ticket = ticket._replace(epochs=epochs[own] * (len(ticket.indices) // size))
+                yield ticket
+                if self._in_flight:  # Workers ask for the next ticket before this one's batch is handed out.
+                    cursor.look_ahead()
+                    self._in_flight[-1] = self._turn(items)
+
+    def _ticket(self, number: int, items: list[Any]) -> Ticket:
+        from_batch_sampler = self.batch_size is None and self._loader.batch_sampler is not None
+        return Ticket(number, list(items[0]) if from_batch_sampler else items)
+
+    def _fetch(self, fetcher: Fetcher, tickets: Iterable[Ticket]) -> Batches:
+        return (self._fetch_in_workers if self._loader.num_workers else self._fetch_here)(fetcher, tickets)
+
+    def _fetch_here(self, fetcher: Fetcher, tickets: Iterable[Ticket]) -> Batches:
+        dataset, loader = fetcher.dataset, self._loader
+        if type(dataset) in (list, tuple) and loader.collate_fn is unchanged:  # No code of the user's runs.
+            yield from (counted(dataset[ticket.indices[0]]) for ticket in tickets)
+            return
+        if fetcher is self._training:
+            self._check_length()
+        for ticket in tickets:
+            yield pinned(like_a_worker(fetcher.fetch, ticket), loader.pin_memory)
+
+    def _fetch_in_workers(self, fetcher: Fetcher, tickets: Iterable[Ticket]) -> Batches:
+        stays = self._loader.persistent_workers
+        first = next(tickets := iter(tickets), None)
+        if first is None:
+            return
+        if self._workers is None:
+            self._workers = self._start_workers(fetcher, first)
+        has_ended = False
+        try:
+            # A dataset may keep its epoch in shared memory, so no two workers may be in different ones.
+            for _, group in itertools.groupby(
+                itertools.chain([first], tickets), key=lambda each: {*(each.epochs or ())}
+            ):
+                yield from self._workers.read(group)
+            has_ended = True
+        finally:
+            if not (stays and has_ended):
+                self._close_workers()
+
+    def _start_workers(self, fetcher: Fetcher, first: Ticket) -> Workers:
+        loader, seed = self._loader, self._options.seed
+        seed = (derive_key(seed, first.number) if first.number else seed) & 0xFFFFFFFF  # For a `worker_init_fn`.
+        workers, epoch = Workers(fetcher, loader, loader.num_workers, seed, stay=True), (first.epochs or [-1])[0]
+        if fetcher is not self._training:
+            return workers
+        if not loader.persistent_workers:
+            fetcher.tell_epoch(epoch)
+        with self._settings.as_saved(self._saved_settings) as self._workers_settings:
+            self._saved_settings = None
+            fetcher.tell_epoch(epoch)
+            self._check_length()
+            workers.start()
+        return workers
+
+    def _check_length(self) -> None:
+        if not self._order.can_change and (now := length_of(self.dataset)) != self._dataset_length:
+            raise ConfigError(
+                f"the dataset of {self._name} had {self._dataset_length} samples and now has {now}; "
+                "keep its length, and give the loader a sampler that chooses each epoch's samples"
+            )
+
+    def _checked(self, batch: MicroBatch) -> MicroBatch:
+        if batch.left_out:
+            self._options.bad_samples.note(batch.left_out)
+        return self._check_count(batch)
 
     def validation_batches(self, limit: int | None) -> Batches:
-        items = self._validation_items()
-        indices = iter(lambda: list(itertools.islice(items, self.batch_size)), []) if self.batch_size else items
-        every, own = itertools.islice(enumerate(indices), limit), deque[bool]()
+        in_flight: deque[Ticket] = deque()
 
-        def tickets() -> Iterator[_Ticket]:
-            while turn := list(itertools.islice(every, self._share.size)):
-                own.append(self._share.rank < len(turn))
-                yield turn[self._share.rank if own[-1] else 0]
+        def tickets() -> Iterator[Ticket]:
+            earlier: list[Ticket] = []
+            every = itertools.islice(self._tickets_of(self._validation_items()), limit)
+            for turn in even_turns(every, self._share.size, self._is_short):
+                given = list(filter(None, turn))
+                in_flight.append(turn[self._share.rank] or self._spare(given[0], earlier))
+                yield in_flight[-1]
+                earlier = earlier or given
 
-        with closing(self._fetch(tickets(), Purpose.VALIDATION_FETCH)) as batches:
-            yield from (batch._replace(counts=own.popleft()) for batch in batches)
+        with closing(self._fetch(self._validation, tickets())) as batches:
+            for batch in batches:
+                ticket = in_flight.popleft()
+                yield self._checked(batch)._replace(counts=ticket.counts, number=ticket.number)
 
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
+    def _is_short(self, ticket: Ticket, is_last: bool) -> bool:
+        if self._loader.batch_sampler is None:  # Then only the dataset knows, and its last batch may be short.
+            return is_last
+        return is_last and len(ticket.indices) != self.batch_size
+
+    def _spare(self, like: Ticket, earlier: list[Ticket]) -> Ticket:
+        """As large as another rank's batch, but of other samples if it can be, as those may serve as negatives."""
+        indices = earlier[self._share.rank % len(earlier)].indices if earlier else []
+        fits = self._loader.batch_sampler is not None and len(indices) >= len(like.indices)
+        return like._replace(indices=indices[: len(like.indices)] if fits else like.indices, counts=False)
+
+    def _tickets_of(self, items: Iterator[Any]) -> Iterator[Ticket]:
+        groups = iter(lambda: list(itertools.islice(items, self.batch_size or 1)), [])
+        return itertools.starmap(self._ticket, enumerate(groups))
 
     def _validation_items(self) -> Iterator[Any]:
         """A sampler is asked only once, since it may answer differently each time."""
-        if isinstance(self._order, OwnOrder):
-            return self._order.items(0, 0)
-        if self._first_pass is None:
-            self._order.prepare(0, None)
-            self._first_pass = self._order.items(0, 0)
-        self._first_pass, items = itertools.tee(self._first_pass)
+        if not self._order.can_change:
+            return _first_epoch(self._order)
+        self._first_pass, items = itertools.tee(self._first_pass or _first_epoch(self._order))
         return items
 
-    def _fetch(self, tickets: Iterable[_Ticket], purpose: Purpose) -> Batches:
-        fetcher = _Fetcher(self._loader, self._seed, purpose)
-        if count := self._loader.num_workers:
-            stay = self._loader.persistent_workers and purpose is Purpose.VALIDATION_FETCH  # Training's never end.
-            self._workers = self._workers or Workers(fetcher, self._loader, count, self._seed & 0xFFFFFFFF, stay)
-            yield from self._workers.read(tickets)
-            return
-        dataset = fetcher.dataset
-        if type(dataset) in (list, tuple) and self._loader.collate_fn is unchanged:  # No code of the user's runs.
-            for _, index in tickets:
-                yield MicroBatch(dataset[index], count_samples(dataset[index]))
-            return
-        for ticket in tickets:
-            yield pinned(like_a_worker(fetcher.fetch, ticket), self._loader.pin_memory)
+    def beginning(self) -> Batches:
+        copied = loader_to_try(self._loader) if self._training.followers else None
+        loader = self._loader if copied is None else copied
+        order = copy_to_try(self._order, sharing=[self.dataset]) or self._order
+        options = replace(self._options, bad_samples=copy.copy(self._options.bad_samples))
+        trial = IndexedFeed(loader, self._name, options, order, self.batch_size)
+        with closing(trial), closing(trial.training_batches(0, 1)) as batches:
+            yield next(batches)
+            yield from itertools.takewhile(lambda _: not trial.epoch, batches)
+
+    def _close_workers(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+    def close(self) -> None:
+        self._close_workers()
+        self._training.generators.close()
+
+
+def _first_epoch(order: Order) -> Iterator[Any]:
+    order.prepare(0)
+    return itertools.chain.from_iterable(iter(functools.partial(order.open(0, 0), 256), []))

@@ -13,7 +13,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from onward.data.feed import Feed, Share
+from onward.data.feed import Feed, FeedOptions
 from onward.data.indexed import IndexedFeed
 from onward.data.orders import Order, OwnOrder, SamplerOrder, length_of
 from onward.data.shares import shared
@@ -22,7 +22,7 @@ from onward.data.workers import unchanged
 from onward.errors import ConfigError, RefusedError
 
 
-def make_feed(loader: Any, seed: int, name: str, share: Share) -> Feed:
+def make_feed(loader: Any, name: str, options: FeedOptions) -> Feed:
     """`name` is what messages call the loader."""
     if isinstance(loader, list | tuple):  # Of ready batches.
         batches: Any = loader
@@ -33,14 +33,13 @@ def make_feed(loader: Any, seed: int, name: str, share: Share) -> Feed:
             raise ConfigError(f"{name} is a {type(loader).__name__}, not a loader; wrap it in a DataLoader")
         loader = DataLoader(_Opaque(loader), batch_size=None, collate_fn=unchanged)
     if isinstance(loader.dataset, IterableDataset):
-        feed: Feed = (stream := StreamedFeed(loader, seed, name))
-        if share.layout:
-            return shared(stream, share, name)
+        feed: Feed = (stream := StreamedFeed(loader, name, options))
+        if options.share.layout:
+            return shared(stream, options.share, name)
     else:
-        feed = IndexedFeed(loader, *_order_of(loader, seed, name), seed, share)
+        feed = IndexedFeed(loader, name, options, *_order_of(loader, options.seed, name))
     if feed.length == 0 or length_of(loader.dataset) == 0:
         raise empty(name)
-    feed.dataset = loader.dataset
     return feed
 
 
@@ -92,7 +91,7 @@ class _Opaque(IterableDataset[Any]):
     """Any other source of batches, with its `set_epoch` and its state if it has them."""
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._source, self.gives_one_pass = source, isinstance(source, Iterator)
         for method in ("set_epoch", "state_dict", "load_state_dict"):
             if hasattr(source, method):
                 setattr(self, method, getattr(source, method))

@@ -1,45 +1,69 @@
 """The order in which a map-style dataset is read: Onward's own, or that of the user's sampler."""
 
+import functools
 import itertools
 import logging
 import random
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
+from onward.data.attributes import Settings
+from onward.data.fingerprints import GENERATORS, generator_state, set_generator_state
 from onward.data.permutation import block_size, permuted
-from onward.data.seeds import Purpose, plant
+from onward.data.seeds import Purpose, global_state, plant, set_global_state
 
 logger = logging.getLogger(__name__)
 
-_CHUNK = 256
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_CHUNK = 256  # Items that a sampler draws from one seed.
+_MOST_WEIGHTS = 1 << 24
+
+Draw = Callable[[int], list[Any]]  # Gives so many more items of an epoch, or fewer at its end.
 
 
-class Order(Protocol):
+class Order:
+    """Its items are indices, or a batch sampler's lists of them."""
+
     name: str
-    length: int | None  # Of an epoch, in items: indices, or a batch sampler's lists of them.
+    length: int | None  # Of an epoch, in items.
+    can_change = False  # Whether the user's code has a say in it, so that it matters when an item is drawn.
 
-    def items(self, epoch: int, offset: int) -> Iterator[Any]:
-        """The rest of one epoch."""
+    def open(self, epoch: int, offset: int) -> Draw:
+        """The rest of one epoch, which may have been opened before."""
+        raise NotImplementedError
 
-    def prepare(self, epoch: int, mark: str | None) -> None:
-        """Get ready to go on in `epoch`, whose order had this mark."""
+    def watch(self) -> Callable[[], bool]:
+        """Returns a function that tells whether the user's code has changed it since."""
+        return lambda: False
 
-    def mark(self, epoch: int) -> str | None:
-        """Something by which to recognise the order of an epoch that has been begun."""
+    def forget_before(self, epoch: int) -> None:
+        pass
+
+    def prepare(self, epoch: int) -> None:
+        """Get ready to open this epoch as the first."""
+
+    def state_dict(self, epoch: int, offset: int) -> dict[str, Any] | None:
+        """What it takes to open an epoch again as it was."""
+        return None
+
+    def load_state_dict(self, epoch: int, state: dict[str, Any] | None) -> None:
+        pass
 
 
-class OwnOrder:
+class OwnOrder(Order):
     def __init__(self, length: int, shuffle: bool, seed: int) -> None:
         self.name = "shuffled" if shuffle else "sequential"
-        self.length: int | None = length
-        self._count, self._shuffle, self._seed = length, shuffle, seed
+        self.length = self._count = length
+        self._shuffle, self._seed = shuffle, seed
 
-    def items(self, epoch: int, offset: int) -> Iterator[int]:
+    def open(self, epoch: int, offset: int) -> Draw:
+        items = self._items(epoch, offset)
+        return lambda count: list(itertools.islice(items, count))
+
+    def _items(self, epoch: int, offset: int) -> Iterator[int]:
         if not self._shuffle:
             yield from range(offset, self._count)
             return
@@ -47,68 +71,124 @@ class OwnOrder:
         for start in range(offset, self._count, block):
             yield from permuted(self._seed, epoch, self._count, start, min(start + block, self._count))
 
-    def prepare(self, epoch: int, mark: str | None) -> None:
-        pass
 
-    def mark(self, epoch: int) -> None:
-        return None
+class _SamplerPass:
+    """One epoch of a sampler. It has the global generators to itself, so no draw depends on when it is made."""
+
+    def __init__(self, parts: list[Any], seed: int, epoch: int) -> None:
+        self.head: list[Any] = []  # Its first items.
+        self._parts, self._seed, self._epoch = parts, seed, epoch
+        self._source: Iterator[Any] | None = None
+        self._drawn = 0
+        self._random_state: tuple[Any, ...] | None = None
+
+    def draw(self, count: int) -> list[Any]:
+        items: list[Any] = []
+        while len(items) < count:
+            chunk, within = divmod(self._drawn, _CHUNK)
+            if not within:
+                plant(self._seed, Purpose.SAMPLER, chunk, self._epoch)
+            elif self._random_state is not None:
+                set_global_state(self._random_state)
+            if self._source is None:
+                for part in self._parts:
+                    if hasattr(part, "set_epoch"):
+                        part.set_epoch(self._epoch)
+                self._source = iter(self._parts[0])
+            wanted = min(count - len(items), _CHUNK - within)
+            # A batch sampler may yield one list again and again, refilled.
+            more = [each[:] if type(each) is list else each for each in itertools.islice(self._source, wanted)]
+            items, self._drawn = items + more, self._drawn + len(more)
+            self.head += [] if chunk else more
+            if len(more) < wanted:
+                self._source = iter(())
+                break
+            self._random_state = global_state() if self._drawn % _CHUNK else None
+        return items
+
+    def skip(self, count: int | None) -> None:
+        """Without a count, the whole epoch."""
+        while (wanted := _CHUNK if count is None else min(_CHUNK, count - self._drawn)) > 0:
+            if len(self.draw(wanted)) < wanted:
+                return
+
+    def mark(self, offset: int) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(self.head[:offset]).encode())
 
 
-class SamplerOrder:
-    """Draws from a sampler in seeded chunks, so that it does not matter when the workers ask."""
+@dataclass
+class _Opened:
+    """An epoch of a sampler, and what it began from."""
+
+    source: _SamplerPass
+    settings: dict[str, Any]
+    generator_states: list[Any]
+    has_changed: Callable[[], bool] | None = None  # Since its first draw.
+
+
+class SamplerOrder(Order):
+    can_change = True
 
     def __init__(self, sampler: Any, seed: int) -> None:
-        self.name = type(sampler).__name__
-        self.length = length_of(sampler)
-        self._sampler, self._seed = sampler, seed
+        self.name, self.length, self._seed = type(sampler).__name__, length_of(sampler), seed
         self._parts = [each for each in (sampler, getattr(sampler, "sampler", None)) if each is not None]
-        self._marks: dict[int, str] = {}
-        self._expected: dict[int, str | None] = {}
+        values = [value for part in self._parts for value in getattr(part, "__dict__", {}).values()]
+        self._generators = [
+            each for each in values if isinstance(each, GENERATORS) and not isinstance(each, random.SystemRandom)
+        ]
+        self._settings = Settings(sampler, _MOST_WEIGHTS)
+        self._opened: dict[int, _Opened] = {}
+        self._saved: dict[int, dict[str, Any]] = {}
 
-    def items(self, epoch: int, offset: int) -> Iterator[Any]:
-        return itertools.islice(self._whole_epoch(epoch), offset, None)
-
-    def _whole_epoch(self, epoch: int) -> Iterator[Any]:
-        plant(self._seed, Purpose.SAMPLER, 0, epoch)
-        for part in self._parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-        source = iter(self._sampler)
-        for number in itertools.count(1):
-            # A batch sampler may yield one list again and again, refilled.
-            chunk = [each[:] if type(each) is list else each for each in itertools.islice(source, _CHUNK)]
-            if number == 1:
-                self._recognise(epoch, chunk)
-            yield from chunk
-            if len(chunk) < _CHUNK:
-                return
-            plant(self._seed, Purpose.SAMPLER, number, epoch)
-
-    def _recognise(self, epoch: int, head: list[Any]) -> None:
-        mark = self._marks[epoch] = xxhash.xxh3_64_hexdigest(repr(head).encode())
-        if self._expected.pop(epoch, None) not in (None, mark):
+    def open(self, epoch: int, offset: int) -> Draw:
+        if epoch in self._opened:
+            for generator, state in zip(self._generators, self._opened[epoch].generator_states, strict=True):
+                set_generator_state(generator, state)
+        saved, source = self._saved.pop(epoch, {}), _SamplerPass(self._parts, self._seed, epoch)
+        with self._settings.as_saved(saved.get("settings")) as settings:
+            opened = _Opened(source, settings, [generator_state(each) for each in self._generators])
+            source.skip(offset)
+        self._opened[epoch] = opened
+        if saved and saved["mark"] is None:
+            opened.has_changed = lambda: True
+        if saved.get("mark") not in (None, source.mark(offset)):
             logger.warning(
                 "%s gives another order than before the restart, so this resume is not exact; "
                 "let its order depend only on set_epoch and the global generators",
                 self.name,
             )
 
-    def prepare(self, epoch: int, mark: str | None) -> None:
-        values = [value for part in self._parts for value in getattr(part, "__dict__", {}).values()]
-        generators = [value for value in values if isinstance(value, _GENERATORS)]
-        for generator in generators:
+        def draw(count: int) -> list[Any]:
+            items = source.draw(count)
+            opened.has_changed = opened.has_changed or self.watch()
+            return items
+
+        return draw
+
+    def watch(self) -> Callable[[], bool]:
+        return functools.partial(self._settings.differ_from, self._settings.now())
+
+    def forget_before(self, epoch: int) -> None:
+        self._opened = {each: opened for each, opened in self._opened.items() if each >= epoch}
+
+    def prepare(self, epoch: int) -> None:
+        for generator in self._generators:
             if isinstance(generator, torch.Generator):  # A ready-made one may have been used already.
                 generator.manual_seed(generator.initial_seed())
         told_epoch = any(hasattr(part, "set_epoch") for part in self._parts)
         stock = all(type(part).__module__.startswith("torch.") for part in self._parts)
-        if generators or not (told_epoch or stock):  # It may carry state from one epoch to the next.
+        if self._generators or not (told_epoch or stock):  # It may carry state from one epoch to the next.
             for earlier in range(epoch):
-                for _ in self._whole_epoch(earlier):
-                    pass
-        self._expected[epoch] = mark
+                _SamplerPass(self._parts, self._seed, earlier).skip(None)
 
-    def mark(self, epoch: int) -> str | None:
-        return self._marks.get(epoch) or self._expected.get(epoch)
+    def state_dict(self, epoch: int, offset: int) -> dict[str, Any] | None:
+        if (opened := self._opened.get(epoch)) is None:
+            return self._saved.get(epoch)
+        mark = opened.source.mark(offset) if opened.has_changed and not opened.has_changed() else None
+        return {"settings": self._settings.to_save(opened.settings), "mark": mark}
+
+    def load_state_dict(self, epoch: int, state: dict[str, Any] | None) -> None:
+        self._saved = {epoch: state} if state else {}
 
 
 def length_of(sized: Any) -> int | None:

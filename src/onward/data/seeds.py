@@ -9,6 +9,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,3 +87,14 @@ def callers_generators_kept() -> Iterator[None]:
 def manual_seed() -> int | None:
     """What `torch.manual_seed` was last given. A seed that torch takes by itself has more bits."""
     return seed if (seed := torch.initial_seed()) <= _MASK else None
+
+
+def global_state() -> tuple[Any, ...]:
+    """That of the generators on the host."""
+    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+
+
+def set_global_state(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.default_generator.set_state(state[2])

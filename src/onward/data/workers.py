@@ -77,6 +77,11 @@ class Workers:
                 generator=self._generator,
             )
 
+    def start(self) -> None:
+        """Workers that stay copy the dataset now, and not at their first pass."""
+        for _ in self.read():
+            pass
+
     def read(self, tickets: Iterable[Any] = ()) -> Generator[Any, None, None]:
         """One pass: what the wrapper makes of each ticket, or yields by itself."""
         self._tickets.current = tickets

@@ -184,7 +184,8 @@ class _Life:
             return job, "finished"
         if device.type == "cpu":  # A finished run was let through without its GPUs, and now turns out to train on.
             self.choose_device(trains_on=True)
-        job.feed.check()
+        if not job.hooks.callbacks:  # One may prepare the data before its first batch.
+            job.feed.check()
         if config.checkpoint.jit._on:
             trace(job.model, config.checkpoint.jit)  # A mistake should not wait for the end of the run to show.
         self._announce(job, resumed=checkpoint is not None)
@@ -241,8 +242,8 @@ class _Life:
             batch = f" for a global batch of {job.sizes.global_batch}" if job.sizes.global_batch else ""
             logger.info("%s, each taking %d micro-batch%s%s", job.layout.shape, each, "es" * (each > 1), batch)
         logger.info("%s", describe_device(ctx.device, ctx.config.trainer))
-        if caveat := job.feed.caveat():
-            logger.warning("%s", caveat)
+        if remark := job.feed.remark():
+            logger.info("%s", remark)
         self._log.open(self._attempt.log_path(ctx.rank))
         self._session.settings.values.update(global_batch_size=job.sizes.global_batch, world_size=self._world.size)
         self._session.recorder.held = False

@@ -26,7 +26,6 @@ class Context:
     optimizers: dict[str, torch.optim.Optimizer]  # A single optimizer's name is "default".
     max_iter: int
     iteration: int = 0  # Completed iterations. It goes up just before `on_iteration_end`.
-    epoch: int = 0  # Completed epochs.
     training: bool = True  # False during validation.
     loader: str | None = None  # During a validation or the test, the name of the loader, if they are named.
     batch: Any = None  # In the two hooks round the forward pass.
@@ -35,7 +34,13 @@ class Context:
     _logbook: Logbook
     _stopper: Stopper
     _whole_model: Callable[[bool], AbstractContextManager[torch.nn.Module]]
+    _completed_epochs: Callable[[], int]
     _save_requested: bool = field(default=False, init=False)
+
+    @property
+    def epoch(self) -> int:
+        """Completed epochs. Between two iterations, reading this may fetch a stream's next batch to find out."""
+        return self._completed_epochs()
 
     @property
     def metrics(self) -> dict[str, float]:

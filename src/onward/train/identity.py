@@ -1,7 +1,6 @@
 """Whether a job is the one that its run was made by. Another job would take the run's weights for its own."""
 
 import contextlib
-import copy
 import re
 import sys
 from collections.abc import Generator
@@ -120,15 +119,12 @@ def _begins_otherwise(job: Job, progress: dict[str, Any]) -> bool:
     if first.get("batch_size") != feed.batch_size or not first.get("prints"):
         return False
     count = 1 if job.hooks.watch_iterations else len(first["prints"])  # A callback may steer the later ones.
-    start = copy.deepcopy(feed.state_dict())
 
     def read() -> dict[str, str]:
-        found = {}
-        with contextlib.closing(_prints(feed.training_batches(0))) as prints:
-            for index, each in zip(range(count), prints, strict=False):
-                if not (index and feed.epoch):
-                    found[str(index * job.layout.shape.data)] = each
-        feed.load_state_dict(copy.deepcopy(start))
+        with contextlib.closing(_prints(feed.beginning())) as prints:
+            found = {
+                str(index * job.layout.shape.data): each for index, each in zip(range(count), prints, strict=False)
+            }
         return job.layout.world.tell(found)
 
     found = read()

@@ -30,7 +30,7 @@ from onward.train.building import (
 from onward.train.callbacks import Hooks, check_models_hooks
 from onward.train.code_prints import code_prints, model_print
 from onward.train.context import Context
-from onward.train.feeds import build_feeds
+from onward.train.feeds import build_feeds, feed_options, has_periods_in_epochs
 from onward.train.frozen import FrozenWeights, trained_names
 from onward.train.frozen_models import FrozenModels
 from onward.train.kept_buffers import has_lazy_tensors
@@ -77,8 +77,10 @@ class Job:
         config, device = trainer.config, layout.device
         self.layout, self.stopper, self.pulse, self.logbook = layout, stopper, pulse, Logbook(layout, run_dir)
         self.workload = Workload(layout, self.logbook, pulse)
+        options = feed_options(config, layout, pulse)
+        self.bad_samples = options.bad_samples
         with telemetry.dataloader_init():
-            self.feed, self.evaluation_feeds = build_feeds(trainer, layout)
+            self.feed, self.evaluation_feeds = build_feeds(trainer, options)
         self.sizes = Sizes.of(config.trainer, self.feed, layout.shape.data if trains else 1, recorded)
         config = with_length(config, self.sizes.max_iter)
 
@@ -97,6 +99,7 @@ class Job:
                 _logbook=book,
                 _stopper=stopper,
                 _whole_model=self._whole_model,
+                _completed_epochs=self.feed.completed_epochs,
             )
 
         def when_built(model: nn.Module) -> None:
@@ -115,6 +118,11 @@ class Job:
         with telemetry.optimizer_init():
             steppers = build_steppers(trainer, config, self.model, as_built, bool(self.evaluation_feeds["val"]))
             self.updater = Updater(config.trainer, steppers, self.model, device, layout.gradient_norm)
+        self.counts_epochs = (  # Or else the feed need not look ahead for an epoch's end.
+            self.sizes.max_epochs is not None
+            or any(stepper.interval == "epoch" for stepper in steppers)
+            or has_periods_in_epochs(config, validates=bool(self.evaluation_feeds["val"]))
+        )
         self.updater.clear_gradients()  # A ready-made model may come with some.
         self.switches = Switches(self.model)
         self.ema: Ema | None = None
@@ -155,7 +163,7 @@ class Job:
     @property
     def finished(self) -> bool:
         """With training."""
-        return self.sizes.reached(self.ctx.iteration, self.ctx.epoch) or self.plateau.ends_run(self.ctx.config)
+        return self.sizes.reached(self.ctx.iteration, self.feed.epoch) or self.plateau.ends_run(self.ctx.config)
 
     @property
     def owes_test(self) -> bool:
@@ -208,6 +216,7 @@ class Job:
                 "data": self.data_identity(),
                 "first_batches": {"batch_size": self.feed.batch_size, "prints": self.resume_check.first_batches},
                 "scored_data": self.scored_data.state_dict(),
+                "bad_samples": self.bad_samples.state_dict(),
             },
         }
         layout = self.layout

@@ -19,8 +19,8 @@ from onward.train.step_functions import find_steps
 def initialize_lazy_modules(ctx: Context, feed: Feed, get_batch: Callable[[Any, torch.device], Any]) -> None:
     """By a pass of the step that leaves no other trace."""
     model = ctx.model.to(ctx.device)
-    with undisturbed(), contextlib.closing(feed.validation_batches(None)) as batches:
-        batch = next((each.data for each in batches if each.data is not None), None)
+    with undisturbed():
+        batch = feed.example()
     kept, lazy = [KeptBuffers(model.modules())], set(filter(has_lazy_tensors, model.modules()))
 
     def keep_new_buffers(module: nn.Module, _: object) -> None:

@@ -26,7 +26,8 @@ class Loop:
 
     def run(self) -> None:
         job, validator = self._job, self._validator
-        batches = job.feed.training_batches(job.ctx.iteration * job.sizes.micro_batches)
+        count = job.sizes.micro_batches
+        batches = job.feed.training_batches(job.ctx.iteration * count, count // job.layout.shape.data)
         with contextlib.closing(batches), self._scribe.display:
             job.hooks.fire("on_attempt_start")
             job.updater.warn_of_idle_parameters()
@@ -54,7 +55,7 @@ class Loop:
 
     def _iterate(self, batches: Batches) -> None:
         job, ctx, hooks, updater = self._job, self._job.ctx, self._job.hooks, self._job.updater
-        began, epoch_before = time.perf_counter(), ctx.epoch
+        began, epoch_before = time.perf_counter(), job.feed.epoch
         with Iteration() as span:
             job.begin_iteration()
             hooks.fire("on_iteration_start")
@@ -65,12 +66,14 @@ class Loop:
                 job.ema.follow()
             with self._updating:
                 job.logbook.note(updater.update())
+            self._passes.settle_feed()
             updater.advance_schedules(iteration=1, epoch=job.feed.epoch - epoch_before)
             hooks.fire("on_after_update")
             if job.ema is not None:
                 job.ema.update(ctx.iteration + 1)
             updater.clear_gradients()
-            ctx.iteration, ctx.epoch = ctx.iteration + 1, job.feed.epoch
+            ctx.iteration += 1
+            job.feed.end_iteration()
             self._validator.note_iteration(epoch_before)
             span._logged = self._scribe.log_if_due()
             hooks.fire("on_iteration_end")

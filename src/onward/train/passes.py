@@ -1,5 +1,7 @@
 """An iteration's forward and backward passes: from this rank's micro-batches to whole gradients."""
 
+import contextlib
+
 from onward.data.feed import Batches
 from onward.parallel.layout import Outcome, Work
 from onward.telemetry.names import Name
@@ -38,12 +40,18 @@ class Passes:
         finally:
             self._workload.after_backward()
         self._workload.end_passes(job.ctx.iteration + 1)
-        job.feed.settle()
+        job.bad_samples.count()
         job.pulse.beat()
         job.updater.unscale(*weighing)
         if job.hooks.watch_iterations:  # They may read this iteration's values, on any one rank.
             job.logbook.reduce()
         return self._samples
+
+    def settle_feed(self) -> None:
+        """After the update, since looking for the end of an epoch may fetch a batch that depends on the model."""
+        job = self._job
+        with self._loading if job.counts_epochs and job.feed.looks_ahead_by_fetching else contextlib.nullcontext():
+            job.feed.settle(job.counts_epochs)
 
     def _forward(self, index: int) -> Outcome:
         job, last = self._job, index == self._work.passes - 1

@@ -72,6 +72,35 @@ class Display:
         logger.info("%s at iteration %d  %s", what, iteration, format_values(scores))
 
 
+class ReplayDisplay:
+    """How far a stream has been read again: a bar on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self, *, draws: bool) -> None:
+        self._draws = draws
+        self._bar: Progress | None = None
+        self._shown: float | None = None  # When, during a replay.
+
+    def show(self, done: int, total: int | None) -> None:
+        """A total of 0 says that no replay is under way, and None that it is still in an earlier epoch."""
+        now = time.perf_counter()
+        if total == 0:
+            if self._bar is not None:
+                self._bar.stop()
+            self._bar = self._shown = None
+        elif self._shown is None:
+            self._shown = now
+            if self._draws and sys.stderr is not None and sys.stderr.isatty():
+                self._bar = _make_bar()
+                self._task = self._bar.add_task("batches replayed", total=total, pace="")
+                self._bar.start()
+        elif self._bar is not None and now - self._shown >= _REDRAW_SEC:
+            self._shown = now
+            self._bar.update(self._task, completed=done, total=total, refresh=True)
+        elif self._bar is None and now - self._shown >= _LINE_SEC:
+            self._shown = now
+            logger.info("replayed %s batches", f"{done}/{total}" if total else f"{done} of an earlier epoch's")
+
+
 def _make_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn

@@ -123,10 +123,11 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
         job.feed.load_state_dict(state["data"])
         if (first := state["progress"].get("first_batches")) and first["batch_size"] == job.feed.batch_size:
             job.resume_check.first_batches = first["prints"]
+        job.bad_samples.load_state_dict(state["progress"].get("bad_samples", []))
     if "trainer" in parts:
         progress = state["progress"]
         job.switches.load_state_dict(state["switches"])
-        ctx.iteration, ctx.epoch, job.origin = progress["iteration"], job.feed.epoch, progress["origin"]
+        ctx.iteration, job.origin = progress["iteration"], progress["origin"]
         job.validations = Validations(**progress["validations"])
         job.logbook.restore(progress, measured if not notes and "model" in parts else {})
         job.plateau = Plateau(**progress["plateau"])
@@ -226,7 +227,7 @@ def _misfit(found: str, option: str, choice: Choice) -> RefusedError:
 
 def _restore_optimizers(job: Job, saved: dict[str, Any], fit: Fit, choice: Choice, notes: list[str]) -> None:
     ctx = job.ctx
-    steps = {"iteration": ctx.iteration, "epoch": ctx.epoch, "validation": job.validations.count}
+    steps = {"iteration": ctx.iteration, "epoch": job.feed.epoch, "validation": job.validations.count}
     for stepper in job.updater.steppers:
         own, with_state = saved.get(stepper.name), "optim" in choice.parts
         if own is None:

@@ -73,7 +73,7 @@ class Saver:
 
     def note_iteration(self, epoch_before: int) -> None:
         job = self._job
-        position = (job.ctx.iteration, epoch_before, job.ctx.epoch)
+        position = (job.ctx.iteration, epoch_before, job.feed.epoch)
         self.changed = True
         self._permanent = self._keep_every is not None and self._keep_every.fires(*position)
         self._scheduled = self._permanent or (self._every is not None and self._every.fires(*position))

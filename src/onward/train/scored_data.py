@@ -33,11 +33,10 @@ class Tally:
         self._layout = layout
         self._batches: dict[int, tuple[int, str]] = {}
 
-    def note(self, index: int, batch: MicroBatch) -> None:
-        """Before the step, which may change the batch. `index` counts this rank's."""
+    def note(self, batch: MicroBatch) -> None:
+        """Before the step, which may change the batch."""
         if batch.counts:
-            number = index * self._layout.shape.data + self._layout.data_rank
-            self._batches[number] = batch.samples, fingerprint(batch.data)
+            self._batches[batch.number] = batch.samples, fingerprint(batch.data)
 
     def contents(self) -> Contents:
         """A collective."""
@@ -52,8 +51,8 @@ class Tally:
 def read_through(feed: Feed, limit: int | None, layout: Layout) -> Contents:
     tally = Tally(layout)
     with contextlib.closing(feed.validation_batches(limit)) as batches:
-        for index, batch in enumerate(batches):
-            tally.note(index, batch)
+        for batch in batches:
+            tally.note(batch)
     return tally.contents()
 
 

@@ -86,7 +86,7 @@ def _scores(job: Job, kind: str, tallies: dict[str, Tally]) -> Scores | None:
 
 def _outcomes(job: Job, kind: str, feed: Feed, path: str, tally: Tally | None) -> list[Outcome] | None:
     outcomes: list[Outcome] = []
-    layout, batch_sec, began = job.layout, 0.0, time.perf_counter()
+    batch_sec, began = 0.0, time.perf_counter()
     batches = feed.validation_batches(job.limit_of(kind))
     job.metrics.reset()
     with contextlib.closing(batches), torch.no_grad():
@@ -94,14 +94,15 @@ def _outcomes(job: Job, kind: str, feed: Feed, path: str, tally: Tally | None) -
             if job.stopper.during_validation(batch_sec):
                 return None
             if tally is not None:
-                tally.note(number, batch)
+                tally.note(batch)
             with telemetry.validation_iteration() if kind == "val" else contextlib.nullcontext():
-                outcome, output = job.step.evaluate(kind, batch, number * layout.shape.data + layout.data_rank)
+                outcome, output = job.step.evaluate(kind, batch, batch.number)
                 if output is not None or outcome.scalars:
                     job.metrics.update(output, batch.counts)
             outcomes.append(outcome)
             job.pulse.beat()
             batch_sec = (time.perf_counter() - began) / (number + 1)
+    job.bad_samples.count()
     if not outcomes:
         raise empty(path)
     return outcomes

@@ -20,7 +20,7 @@ class Validator:
     def note_iteration(self, epoch_before: int) -> None:
         job, ctx = self._job, self._job.ctx
         if job.evaluation_feeds["val"]:
-            periodic = self._every is not None and self._every.fires(ctx.iteration, epoch_before, ctx.epoch)
+            periodic = self._every is not None and self._every.fires(ctx.iteration, epoch_before, job.feed.epoch)
             job.validations.owed = periodic or job.finished or ctx.iteration == self._delayed
 
     def catch_up(self) -> None:

@@ -1,0 +1,120 @@
+"""Counting the samples of a batch, which are its weight in a mean unless the step gives one."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from onward.data.batches import MicroBatch
+from onward.data.fingerprints import PLAIN
+
+_MOST_DEPTH = 6
+
+
+class _Part(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    is_array: bool  # Or else it is a list, or another object with a length.
+
+
+def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[_Part]:
+    """The arrays and lists in a batch or a sample."""
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        if shape:
+            yield _Part(path, tuple(shape), True)
+        return
+    if isinstance(value, (*PLAIN, type)) or depth == _MOST_DEPTH:
+        return
+    children: Iterable[tuple[Any, Any]]
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, list | tuple):
+        children = () if value and isinstance(value[0], PLAIN) and isinstance(value[-1], PLAIN) else enumerate(value)
+    else:
+        state: Any = object.__getstate__(value)  # With slots, it is a pair.
+        children = [item for each in (state if isinstance(state, tuple) else [state]) for item in (each or {}).items()]
+    for key, child in children:
+        yield from _parts(child, f"{path}[{key!r}]", depth + 1)
+    if not isinstance(value, Mapping) and hasattr(type(value), "__len__"):
+        yield _Part(path, (len(value),), False)
+
+
+def counted(data: Any) -> MicroBatch:
+    """A batch that the loader did not put together. It has as many samples as its first array has rows."""
+    if data is None or isinstance(data, PLAIN):
+        return MicroBatch(data, int(data is not None))
+    if not (parts := list(_parts(data))):
+        doubt = None if isinstance(data, Mapping) else f"it is a {type(data).__name__} with no tensor and no length"
+        return MicroBatch(data, 1, doubt=doubt)
+    first = next((each for each in parts if each.is_array and each.shape[0]), parts[0])
+    return MicroBatch(data, first.shape[0], lengths=_lengths(parts) if len(parts) > 1 else None)
+
+
+def collated(samples: Any, count: int, collate: Any) -> MicroBatch:
+    """The batch that `collate` makes of `count` samples, some of which it may drop."""
+    if not isinstance(samples, list):  # A dataset's `__getitems__` may give anything.
+        return _of_samples(collate(samples), [], count)
+    count, readable = len(samples), [each for each in samples if each is not None]
+    data = collate(samples)
+    if collate is default_collate:
+        return MicroBatch(data, count)
+    if len(readable) < count:
+        lengths = {each.shape[0] for each in _parts(data) if each.is_array}
+        count = count if count in lengths and len(readable) not in lengths else len(readable)  # It may replace them.
+    return _of_samples(data, readable, count)
+
+
+def _of_samples(data: Any, samples: Sequence[Any], count: int) -> MicroBatch:
+    if data is None:
+        return MicroBatch(None, 0)
+    parts = []
+    for part in _parts(data):
+        if part.is_array and part.shape[0] == count:
+            return MicroBatch(data, count)
+        parts.append(part)
+    arrays = [each.shape for each in parts if each.is_array]
+    given = [[each.shape for each in _parts(sample) if each.is_array] for sample in samples]
+    totals = {sum(map(math.prod, shapes)) for shapes in zip(*given, strict=False)}
+    if any(math.prod(shape) in totals for shape in arrays):  # They are joined end to end.
+        return MicroBatch(data, count)
+    rows = {shape[0] for shape in arrays}
+    row_shapes = {(), *(shape for shapes in given for shape in shapes)}
+    if len(rows) == 1 and min(rows) < count and any(shape[1:] in row_shapes for shape in arrays):  # Stacked, but fewer.
+        return MicroBatch(data, min(rows))
+    if any(count in shape[1:2] for shape in arrays):  # Time comes first.
+        return MicroBatch(data, count)
+    return MicroBatch(data, count, lengths=_lengths(parts))
+
+
+def _lengths(parts: list[_Part]) -> dict[str, int]:
+    lengths = {each.path: each.shape[0] for each in parts}
+    return lengths | {f"{each.path}.T": each.shape[1] for each in parts if each.shape[1:] and len(parts) == 1}
+
+
+class CountCheck:
+    """Doubts a count if the batch's parts do not grow and shrink with it.
+
+    While they do, the weights are in the right proportion whatever the true count is.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._first: MicroBatch | None = None
+
+    def __call__(self, batch: MicroBatch) -> MicroBatch:
+        if batch.data is None:
+            return batch
+        first = self._first = self._first or batch._replace(data=None)
+        if first.lengths is None and batch.lengths is None:
+            return batch
+        if first.lengths is None or batch.lengths is None:
+            return batch._replace(doubt=f"some batches of {self._name} have no part with a row for each sample")
+        samples, lengths = first.samples, first.lengths
+        for path, now in batch.lengths.items():
+            if (then := lengths.get(path, now)) != now and now * samples != then * batch.samples:
+                return batch._replace(
+                    doubt=f"batch{path} of {self._name} has had the lengths {then} and {now}, "
+                    f"for what seemed to be {samples} and {batch.samples} samples"
+                )
+        return batch

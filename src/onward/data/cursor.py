@@ -1,0 +1,71 @@
+"""A place in the order of a map-style dataset, which moves on from epoch to epoch."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from onward.data.orders import Draw, Order
+from onward.errors import OnwardError
+
+
+class Cursor:
+    """It draws no item before it is asked to, so what a callback does to a sampler applies at once."""
+
+    def __init__(self, order: Order, epoch: int, offset: int, drawn: Iterable[Any], is_early: bool) -> None:
+        """`drawn` are the next items, as far as an earlier attempt had drawn them."""
+        self.epoch, self.offset = epoch, offset  # The offset counts the items taken from this epoch.
+        # An epoch that begins within an iteration does so before callbacks have heard of it. They get their say.
+        self.is_early = is_early
+        self._order, self._drawn_before = order, deque(drawn)
+        self._ahead: list[Any] = []
+        self._draw: Draw | None = None
+        self._has_changed: Callable[[], bool] = lambda: False
+        self._is_prepared = False
+
+    @property
+    def drawn(self) -> list[Any]:
+        """And not yet taken."""
+        return [*self._ahead, *self._drawn_before]
+
+    def take(self, count: int, begins_iteration: bool) -> tuple[list[Any], list[int]]:
+        """The items, and the epoch of each."""
+        items: list[Any] = []
+        epochs: list[int] = []
+        while wanted := count - len(items):
+            self._fill(wanted)
+            taken, self._ahead = self._ahead[:wanted], self._ahead[wanted:]
+            if not taken and not self.offset:
+                raise OnwardError(
+                    f"{self._order.name} gives no indices for epoch {self.epoch}; "
+                    "a sampler must start anew each time that it is iterated"
+                )
+            if begins_iteration and not items:
+                self.is_early = False
+            items, epochs, self.offset = items + taken, epochs + [self.epoch] * len(taken), self.offset + len(taken)
+            if len(taken) < wanted:
+                self._end_epoch()
+        return items, epochs
+
+    def look_ahead(self) -> None:
+        """Moves on to the next epoch if this one has no more items, without beginning it."""
+        if self.offset:
+            self._fill(1)
+            if not self._ahead:
+                self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self.epoch, self.offset, self.is_early, self._draw = self.epoch + 1, 0, self._order.can_change, None
+
+    def _fill(self, count: int) -> None:
+        if not self._is_prepared:
+            self._order.prepare(self.epoch)
+            self._is_prepared = True
+        if self._draw is None or (self.is_early and self._has_changed()):
+            self._draw, self._ahead = self._order.open(self.epoch, self.offset), []
+        if count > len(self._ahead):
+            items = self._draw(count - len(self._ahead))
+            for position in range(min(len(items), len(self._drawn_before))):
+                items[position] = self._drawn_before.popleft()
+            self._ahead += items
+        if self.is_early:
+            self._has_changed = self._order.watch()

@@ -1,0 +1,171 @@
+"""Making one micro-batch of a map-style dataset, in a worker or without one."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, get_worker_info
+
+from onward.data.bad_samples import naming
+from onward.data.batches import MicroBatch
+from onward.data.counting import collated, counted
+from onward.data.feed import FeedOptions
+from onward.data.own_generators import OwnGenerators
+from onward.data.seeds import Purpose, derive_seed, global_state, plant, set_global_state, undisturbed
+from onward.errors import OnwardError, is_out_of_memory, one_line, shorten
+
+_SET_EPOCH = -1  # A scope of seeds that no sampler has.
+_COLLATION = -1
+
+
+class Ticket(NamedTuple):
+    """A micro-batch to fetch. A loader that does not collate has one index in it."""
+
+    number: int
+    indices: list[Any]
+    epochs: list[int] | None = None  # Of each index, for a dataset that follows the epoch.
+    counts: bool = True
+
+
+class _UnreadableError(Exception):
+    def __init__(self, position: int, error: Exception) -> None:
+        self.position, self.error = position, error
+
+
+class Fetcher(Dataset[Any]):
+    def __init__(self, loader: DataLoader[Any], name: str, options: FeedOptions) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate, self._collates = loader.collate_fn, loader.batch_sampler is not None
+        self._name, self._seed, self._purpose = name, options.seed, Purpose.FETCH
+        self._leaves_out = options.bad_samples.most > 0
+        only_reader = not loader.num_workers and options.share.size == 1
+        self.generators = OwnGenerators(self.dataset, self._collate, run_on=only_reader)
+        self.followers = list({id(each): each for each in _followers_of_epochs(self.dataset)}.values())
+        self._epochs_told = 0
+
+    def for_validation(self) -> "Fetcher":
+        """One that gives the same each time."""
+        other = copy.copy(self)
+        other._purpose, other.followers, other.generators = Purpose.VALIDATION_FETCH, [], self.generators.seeded()
+        return other
+
+    def __getitem__(self, ticket: Ticket) -> MicroBatch | OnwardError:
+        """In a worker. torch would turn an error's one line into the whole traceback."""
+        # What the dataset seeds from it must not depend on the worker, nor repeat.
+        object.__setattr__(get_worker_info(), "seed", derive_seed(self._seed, self._purpose, ticket.number))
+        try:
+            return self.fetch(ticket)
+        except OnwardError as error:
+            return error
+
+    def tell_epoch(self, epoch: int) -> None:
+        """Calls `set_epoch` for each epoch up to this one, as each call may leave a trace, such as a shuffle."""
+        if self.followers and self._epochs_told <= epoch:
+            with undisturbed():
+                for each in range(self._epochs_told, epoch + 1):
+                    plant(self._seed, Purpose.SAMPLER, each, _SET_EPOCH)
+                    for follower in self.followers:
+                        follower.set_epoch(each)
+            self._epochs_told = epoch + 1
+
+    def fetch(self, ticket: Ticket) -> MicroBatch:
+        number, indices, epochs, _ = ticket
+        plant(self._seed, self._purpose, number)
+        samples: Any = []
+        left_out: list[tuple[str, str]] = []
+        for part, (epoch, group) in enumerate(_by_epoch(indices, epochs)):
+            self.tell_epoch(epoch)
+            read, bad = self._draw(number, part, self._read, group)
+            if part and not (isinstance(samples, list) and isinstance(read, list)):  # They cannot be joined.
+                samples, left_out = self._draw(number, part, self._read, indices)
+                break
+            samples, left_out = [*samples, *read] if part else read, left_out + bad
+        if left_out and len(left_out) == len(indices):
+            return MicroBatch(None, 0, left_out=left_out)
+        try:
+            batch: MicroBatch = self._draw(
+                number, _COLLATION, self._put_together, samples, len(indices) - len(left_out)
+            )
+        except Exception as error:
+            raise naming(error, f"cannot collate {self._samples(indices)}") from error
+        return batch._replace(left_out=left_out) if left_out else batch
+
+    def _draw(self, number: int, part: int, action: Any, *arguments: Any) -> Any:
+        return self.generators.draw(lambda: action(*arguments), self._seed, self._purpose.value, number, part)
+
+    def _put_together(self, samples: Any, count: int) -> MicroBatch:
+        return collated(samples, count, self._collate) if self._collates else counted(self._collate(samples[0]))
+
+    def _read(self, indices: list[Any]) -> tuple[Any, list[tuple[str, str]]]:
+        """The samples, and those that were left out.
+
+        Another sample is read in the place of one that is left out, so that the rest keep their random numbers.
+        """
+        before = (global_state(), self.generators.remember()) if self._leaves_out else None
+        bad: dict[int, tuple[str, str]] = {}
+        while good := [position for position in range(len(indices)) if position not in bad]:
+            try:
+                if not bad:
+                    return self._get(indices), []
+                samples = self._get([indices[good[0] if at in bad else at] for at in range(len(indices))])
+                if not isinstance(samples, list):
+                    return self._get([indices[position] for position in good]), list(bad.values())
+                return [samples[position] for position in good], list(bad.values())
+            except _UnreadableError as unreadable:
+                position, error = good[0] if unreadable.position in bad else unreadable.position, unreadable.error
+            sample = self._samples([indices[position]])
+            if before is None or is_out_of_memory(error):
+                remedy = "mend it, or let trainer.max_bad_samples leave it out" if before is None else ""
+                raise naming(error, f"cannot read {sample}", remedy) from error
+            bad[position] = sample, one_line(error)
+            set_global_state(before[0])
+            before[1]()
+        return [], list(bad.values())
+
+    def _get(self, indices: list[Any]) -> Any:
+        if self._collates and (many := getattr(self.dataset, "__getitems__", None)):
+            try:
+                return many(indices)
+            except Exception as error:
+                _one_by_one(lambda index: many([index]), indices)
+                raise naming(error, f"cannot read {self._samples(indices)}") from error
+        return _one_by_one(self.dataset.__getitem__, indices)
+
+    def _samples(self, indices: list[Any]) -> str:
+        if len(indices) > 1:
+            return f"the samples {shorten(', '.join(map(str, indices)))} of {self._name}"
+        dataset: Any = self.dataset
+        index = indices[0]
+        while type(dataset) is Subset and isinstance(index, int) and index < len(dataset):
+            index, dataset = dataset.indices[index], dataset.dataset
+        whole = "" if dataset is self.dataset else f", which is {index} of the whole dataset"
+        return f"sample {indices[0]} of {self._name}{whole}"
+
+
+def _one_by_one(get: Any, indices: list[Any]) -> list[Any]:
+    samples: list[Any] = []
+    try:
+        for index in indices:
+            samples.append(get(index))
+    except Exception as error:
+        raise _UnreadableError(len(samples), error) from None
+    return samples
+
+
+def _by_epoch(indices: list[Any], epochs: list[int] | None) -> list[tuple[int, list[Any]]]:
+    if not epochs:
+        return [(-1, indices)]
+    groups = itertools.groupby(zip(epochs, indices, strict=True), key=lambda pair: pair[0])
+    return [(epoch, [index for _, index in group]) for epoch, group in groups]
+
+
+def _followers_of_epochs(dataset: Any) -> Iterator[Any]:
+    """Those with a `set_epoch`, also inside torch's wrappers."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        yield dataset
+    elif isinstance(dataset, Subset):
+        yield from _followers_of_epochs(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset | StackDataset):
+        for part in dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets:
+            yield from _followers_of_epochs(part)

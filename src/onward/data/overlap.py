@@ -1,0 +1,72 @@
+"""Telling whether two loaders that were built from one seed have drawn the same samples."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from onward.data.attributes import find_rows
+from onward.data.copies import copy_to_try
+from onward.data.fingerprints import fingerprint
+from onward.data.orders import length_of
+from onward.data.seeds import Purpose, plant
+
+_COMPARED = 16  # Samples.
+_MOST_SEARCHED = 200_000
+
+
+class Beginning:
+    """The fingerprints of a loader's first samples, in columns: one for each array or part of a sample."""
+
+    def __init__(self, loader: Any) -> None:
+        dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+        self.length = None if isinstance(dataset, IterableDataset) else length_of(dataset)
+        self._rows = [*find_rows(dataset, self.length), *[dataset] * hasattr(dataset, "shape")] if self.length else []
+        self.columns = [_fingerprints(each, _COMPARED) for each in self._rows]
+        if not isinstance(dataset, Subset):  # Its indices say all.
+            self.columns += zip(*map(_parts, _first_samples(dataset)), strict=False)
+
+    def likeness(self, other: "Beginning") -> int:
+        """How many of its columns the other has too."""
+        return sum(any(_are_alike(own, each) for each in other.columns) for own in self.columns)
+
+    def is_drawn_from(self, other: "Beginning") -> bool:
+        """Whether some of its samples are anywhere among the other's, as when both come from one pool."""
+        if not self._rows:
+            return False
+        pairs = zip(self._rows, other._rows, strict=False)
+        return all({*_fingerprints(own, 64)} & {*_fingerprints(others, _MOST_SEARCHED)} for own, others in pairs)
+
+
+def _are_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """torch draws the last few numbers of a tensor differently, so half will do. Labels agree by chance."""
+    same = {own for own, others in zip(one, other, strict=False) if own == others}
+    return 2 * len(same) >= min(len(one), len(other)) > 0
+
+
+def _fingerprints(rows: Any, most: int) -> tuple[str, ...]:
+    with suppress(Exception):
+        return tuple(fingerprint(rows[index]) for index in range(min(len(rows), most)))
+    return ()
+
+
+def _parts(sample: Any) -> list[str]:
+    parts = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, list | tuple) else [sample]
+    return [fingerprint(each) for each in parts]
+
+
+def _first_samples(dataset: Any) -> Iterable[Any]:
+    """From a copy, as a dataset may open files that its workers must not share."""
+    samples: list[Any] = []
+    long_lists = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, list)]
+    is_indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__getitem__")
+    copied = dataset if isinstance(dataset, list | tuple) else copy_to_try(dataset, long_lists if is_indexed else ())
+    with suppress(Exception):  # Training will meet that too, and report it.
+        plant(0, Purpose.BUILD, 3)
+        source: Any = copied
+        samples.extend(
+            itertools.islice(map(source.__getitem__, range(len(source))) if is_indexed else source, _COMPARED)
+        )
+    return samples

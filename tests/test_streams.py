@@ -1,0 +1,309 @@
+"""Iterable datasets: when they are read, and how they resume."""
+
+import itertools
+import random
+import threading
+
+import pytest
+import torch
+from helpers import report, state_of, train, train_to_the_end
+from jobs import StopAt
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from onward import Callback, Config
+from onward import LazyCall as L
+
+
+class Numbers(IterableDataset):
+    """Each worker has its share of `range(length)`, and `position` is all its state."""
+
+    position = epoch = 0
+
+    def __init__(self, length=40):
+        self.length, self.read = length, []
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def numbers(self):
+        info = get_worker_info()
+        for number in range(*(info.id, self.length, info.num_workers) if info else [self.length])[self.position :]:
+            self.position += 1
+            self.read.append(number)
+            yield number + 100 * self.epoch
+
+    def __iter__(self):
+        yield from self.numbers()
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Buffered(Numbers):
+    """Its state lacks its shuffle buffer."""
+
+    def __iter__(self):
+        buffer = []
+        for number in self.numbers():
+            buffer.append(number)
+            if len(buffer) == 5:
+                yield buffer.pop(number * 7 % 5)
+        yield from buffer
+        self.position = 0
+
+
+class Locked(Buffered):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class Uncopyable(Buffered):
+    def __init__(self):
+        super().__init__()
+        self.running = (each for each in ())
+
+
+class Noisy(Numbers):
+    """Its state lacks its generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(1)
+
+    def __iter__(self):
+        return (number + self.generator.random() for number in super().__iter__())
+
+
+class CountsItsPasses(IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(100 * self.passes, 100 * self.passes + 6))
+
+
+class HasItsOwnGenerator(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random(2)
+
+    def __iter__(self):
+        return (self.generator.random() for _ in range(14))
+
+
+def plain_loop(loader, count):
+    def epochs():
+        for epoch in itertools.count():
+            getattr(loader.dataset, "set_epoch", lambda _: None)(epoch)
+            yield from loader
+
+    return [batch.tolist() for batch in itertools.islice(epochs(), count)]
+
+
+def recording(seen, loader, max_iter, *stops, name="job", **trainer):
+    def step(model, batch, ctx):
+        seen[ctx.iteration] = batch.tolist()
+        return model.weight.sum()
+
+    return Config(
+        model=L(nn.Linear)(in_features=1, out_features=1),
+        step=step,
+        optimizer=L(torch.optim.SGD)(lr=0.1),
+        dataloader_train=loader,
+        job={"run_dir": name},
+        checkpoint={"early_sanity_check": -1},
+        trainer={"max_iter": max_iter, "device": "cpu", "callbacks": {"stop": StopAt(*stops)}, **trainer},
+        telemetry={"flops_per_sample": 1.0},
+    )
+
+
+def seen_with(make_loader, max_iter, *stops, **trainer):
+    seen = {}
+    train_to_the_end(lambda _: recording(seen, make_loader(), max_iter, *stops, **trainer))
+    return list(seen.values())
+
+
+def verdicts():
+    return [each["resume_check"] for each in report("job")["attempts"][1:]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers"), [(Buffered, 0), (Buffered, 2), (Locked, 0), (Uncopyable, 0), (Noisy, 0)]
+)
+def test_a_state_that_leaves_something_out_is_replayed(dataset, workers, capsys):
+    def loader():
+        return DataLoader(dataset(), 2, num_workers=workers)
+
+    assert seen_with(loader, 50, 7, 19, 20, 45) == plain_loop(loader(), 50)
+    assert verdicts() == ["same"] * 4
+    assert "replaying dataloader_train up to batch 7 of epoch 0, since" in capsys.readouterr().err
+
+
+class Chunked(Buffered):
+    """Its state is that of its last chunk's start. What follows a load is wrong, but agrees with each later state."""
+
+    start = given = 0
+
+    def __iter__(self):
+        self.position, skipped, self.given = self.start, self.given, 0
+        for count, number in enumerate(super().__iter__(), 1):
+            self.given = count
+            if count == 20:
+                self.start, self.given = self.position, 0
+            elif count > 20:
+                self.given -= 20
+            if count > skipped:
+                yield number
+
+    def state_dict(self):
+        return {"start": self.start, "given": self.given}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(("dataset", "workers"), [(Chunked, 0), (Chunked, 2), (Numbers, 2)])
+def test_that_is_found_after_a_finish_too(dataset, workers, capsys):
+    seen = {}
+    for max_iter in (25, 30):
+        train(recording(seen, DataLoader(dataset(200), 2, num_workers=workers), max_iter))
+    assert list(seen.values()) == plain_loop(DataLoader(dataset(200), 2, num_workers=workers), 30)
+    assert ("replaying" in capsys.readouterr().err) == (dataset is Chunked)
+
+
+def test_a_sound_state_is_loaded(capsys):
+    datasets = [Numbers(), Numbers(), Numbers()]
+    for dataset in datasets:
+        train(recording({}, DataLoader(dataset, 2), 12, 7, 9))
+    assert [each.read for each in datasets[1:]] == [list(range(14, 20)), list(range(18, 24))]
+    assert "replaying" not in capsys.readouterr().err
+
+
+def test_a_trusted_state_is_loaded_and_called_inexact(capsys):
+    def loader():
+        return DataLoader(Buffered(), 2)
+
+    assert seen_with(loader, 12, 7, trust_stream_state=True) != plain_loop(loader(), 12)
+    assert verdicts() == ["differs"]
+    assert "replaying" not in capsys.readouterr().err
+
+
+def test_changed_data_is_noticed():
+    class Changed(Numbers):
+        def __iter__(self):
+            return (-each for each in super().__iter__())
+
+    seen = {}
+    for dataset in (Numbers(), Changed()):
+        train(recording(seen, DataLoader(dataset, 2), 9, 7))
+    assert (seen[7], verdicts()) == ([-14, -15], ["differs"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(CountsItsPasses(), 2, num_workers=1, persistent_workers=True),
+        lambda: DataLoader(CountsItsPasses(), 2, num_workers=1),
+        lambda: DataLoader(HasItsOwnGenerator(), 2),
+    ],
+)
+def test_a_stream_remembers_what_it_would_in_a_plain_loop(make):
+    assert seen_with(make, 24, 6, 16, 21) == plain_loop(make(), 24)
+
+
+class OnPolicy:
+    """Each batch holds the model's weight at the time, and how many came before it."""
+
+    count = 0
+
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __iter__(self):
+        while True:
+            self.count += 1
+            yield torch.tensor([self.weight().item(), self.count])
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Crash(Callback):
+    armed = True
+
+    def on_iteration_end(self, ctx):
+        if ctx.iteration == 7 and self.armed:
+            self.armed = False
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("save_iter", [4, "1ep"])
+def test_a_stream_that_reads_the_model_sees_its_latest_weights(save_iter):
+    seen, crash = {}, Crash()
+
+    def attempt():
+        model = nn.Linear(1, 1)
+        nn.init.zeros_(model.weight)
+        config = recording(seen, OnPolicy(lambda: model.weight), 9, 2)
+        config.model, config.optimizer.lr, config.trainer.callbacks["crash"] = model, 1.0, crash
+        config.checkpoint.save_iter = save_iter
+        train(config)
+
+    attempt()
+    with pytest.raises(ZeroDivisionError):
+        attempt()
+    attempt()
+    assert list(seen.values()) == [[-number, number + 1] for number in range(9)]
+    assert (verdicts(), state_of("job")["model"]["weight"].item()) == (["same", "same"], -9)
+
+
+def test_nothing_is_fetched_before_the_callbacks_have_run():
+    class Feeds(Callback):
+        def on_iteration_start(self, ctx):
+            waiting.append(torch.tensor(ctx.iteration))
+
+    waiting, seen = [], {}
+    config = recording(seen, iter(waiting.pop, "never"), 5)
+    config.trainer.callbacks = {"feeds": Feeds()}
+    train(config)
+    assert list(seen.values()) == [0, 1, 2, 3, 4]
+
+
+def test_a_callback_learns_of_an_epochs_end_at_once():
+    class Notes(Callback):
+        def on_after_update(self, ctx):
+            epochs.append(ctx.epoch)
+
+        on_iteration_end = on_after_update
+
+    epochs = []
+    config = recording({}, DataLoader(Numbers(4), 2), 4)
+    config.trainer.callbacks = {"notes": Notes()}
+    train(config)
+    assert epochs == [0, 0, 0, 1, 1, 1, 1, 2]
+
+
+def test_a_generator_loses_no_batch_to_a_lazy_model():
+    seen = {}
+    config = recording(seen, (torch.full((1, 1), float(each)) for each in range(9)), 3)
+    config.model, step = L(nn.LazyLinear)(out_features=1), config.step
+    config.step = lambda model, batch, ctx: model(batch).sum() + step(model, batch, ctx)
+    train(config)
+    assert list(seen.values()) == [[[0]], [[1]], [[2]]]
+
+
+def test_an_error_names_the_sample():
+    class Broken(IterableDataset):
+        def __iter__(self):
+            return (1 / (number - 5) for number in range(9))
+
+    with pytest.raises(ZeroDivisionError, match="cannot read sample 5 in epoch 0 of dataloader_train"):
+        seen_with(lambda: DataLoader(Broken(), 2), 4)
