@@ -296,8 +296,9 @@ def test_the_newest_and_the_best_survive(keep, expected):
 
 def test_a_misspelt_monitor_costs_no_best_checkpoint():
     train(saving(stop=[7], validation_iter=3, checkpoint={"save_top_k": 2}))
-    train(saving(validation_iter=3, checkpoint={"save_top_k": 2, "monitor": "val_los"}))
-    assert saved_iterations("job") == [6, 8, 12]  # The loss falls, so 6 and 12 are the best by it.
+    with pytest.raises(OnwardError, match="choose val_loss"):
+        train(saving(validation_iter=3, checkpoint={"save_top_k": 2, "monitor": "val_los", "mode": "min"}))
+    assert saved_iterations("job") == [6, 8, 9]  # The loss falls, so 6 and 9 are the best by it.
 
 
 def test_what_else_decides_when_to_save_and_what_to_keep():
@@ -319,7 +320,7 @@ def test_what_else_decides_when_to_save_and_what_to_keep():
     assert kept("request", Asks()) == [7, 12]
     assert kept("permanent", keep_every=5, save_iter=1, keep_last=1) == [5, 10, 12]
     assert kept("max", monitor="val_age", mode="max", save_top_k=2, keep_last=1) == [9, 12]
-    assert kept("min", monitor="val_age", save_top_k=2, keep_last=1) == [3, 6, 12]
+    assert kept("min", monitor="val_age", mode="min", save_top_k=2, keep_last=1) == [3, 6, 12]
 
 
 class Holds(Callback):

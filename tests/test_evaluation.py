@@ -87,6 +87,7 @@ def test_early_stopping_survives_restarts_and_more_patience_goes_on():
     def config(name, stops=(), patience=3):
         made = job(name, max_iter=28, validation_iter=2, callbacks={"scores": L(Scores)(), "stop": L(StopAt)(*stops)})
         made.trainer.early_stopping, made.checkpoint.monitor = {"patience": patience, "min_delta": 0.1}, "val_score"
+        made.checkpoint.mode = "min"
         made.dataloader_test = loader(3)
         return made
 
@@ -99,13 +100,13 @@ def test_early_stopping_survives_restarts_and_more_patience_goes_on():
 
 
 def test_a_monitor_that_is_never_logged_gets_one_line():
-    monitor = "checkpoint.monitor=val_los"
+    monitor = "checkpoint.monitor=val_losss"
     result = command("run", write_job(), monitor, "trainer.early_stopping=true")
     assert (result.code, result.err.endswith("choose val_loss\n"), Path("job").exists()) == (2, True, False)
     result = command("run", "job.py", monitor, "trainer.early_stopping=true", "trainer.skip_first_validation=true")
     assert (result.code, "nothing to go by" in result.err.splitlines()[-1], saved_iterations("job")) == (1, True, [6])
     result = command("run", "job.py", monitor)
-    assert (result.code, result.err.count("no checkpoint is kept as the best; log it")) == (0, 1)
+    assert (result.code, result.err.count("no checkpoint would be the best; log it")) == (1, 1)
     assert_refused(command("run", "job.py", "~dataloader_val", "trainer.early_stopping.patience=2"), "dataloader_val")
 
 
@@ -125,17 +126,6 @@ def test_eval_only_prints_the_scores_and_changes_nothing():
     config.checkpoint.load_path = "ema.safetensors"
     assert Trainer(config).evaluate() == {"iteration": 0, "val_loss": rows[12]["val_loss"]}
     assert not Path("other").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "mode", "warns"), [("acc", "min", True), ("acc", "max", False), ("mape", "min", False)]
-)
-def test_a_score_that_should_rise_is_not_minimised_silently(name, mode, warns, capsys):
-    config = job(max_iter=1)
-    config.step = lambda model, batch: {"loss": model(batch[0]).sum(), name: 0.5}
-    config.checkpoint.monitor, config.checkpoint.mode = f"val_{name}", mode
-    train(config)
-    assert ("set checkpoint.mode=max" in capsys.readouterr().err) == warns
 
 
 def test_a_fast_dev_run_logs_twenty_iterations_and_keeps_nothing():
