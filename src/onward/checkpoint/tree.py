@@ -161,7 +161,12 @@ class _Decoder:
 
 def on_device(state: Any, device: torch.device) -> Any:
     """Decoded state, with the tensors that were saved from a device on this one."""
-    return tree_map_only(torch.Tensor, lambda each: _moved(each, device), state)
+    return tree_map_only(torch.Tensor, lambda each: _moved(each, device), state, _is_size)
+
+
+def _is_size(value: object) -> bool:
+    """pytree would make a tuple of one."""
+    return isinstance(value, torch.Size)
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
