@@ -99,5 +99,22 @@ def test_a_planted_fault_gets_its_diagnosis(fault):
     assert (result.code, [each for each in words if each not in result.out]) == (1, []), result
 
 
+@pytest.mark.parametrize(
+    ("trusted", "words"),
+    [
+        (True, ["FAILED: state is kept outside", "The stream does not come back"]),
+        (False, ["passed:", "first read 94 batches", "by replay", "what follows batch 106 of the 1000", "of an epoch"]),
+    ],
+)
+def test_a_stream_is_interrupted_in_its_steady_state(trusted, words):
+    """This one's state is sound for its first 20 samples."""
+    Path("job.py").write_text(
+        "from test_streams import *\nconfig = recording({}, DataLoader(Chunked(200), 1), 1000)\n"
+        "config.step = lambda model, batch: model(batch.float()).sum()"
+    )
+    result = command("drill", "job.py", f"trainer.trust_stream_state={trusted}")
+    assert (result.code, [each for each in words if each not in result.out]) == (trusted, []), result
+
+
 def test_a_bad_config_is_refused():
     assert_refused(command("drill", "missing.py"), "check the path")

@@ -42,6 +42,7 @@ def shared(feed: StreamedFeed, share: Share, name: str) -> Feed:
 
 class SharedStream(Feed):
     looks_ahead_by_fetching = True
+    is_own = False  # Whether each rank has a stream of its own.
 
     def __init__(self, inner: StreamedFeed, share: Share, name: str) -> None:
         self.inner, self._share, self._name = inner, share, name
@@ -115,6 +116,8 @@ class _OneStream(SharedStream):
 
 class _OwnStreams(SharedStream):
     """Each rank begins its stream anew when it ends. An epoch is over when all have got through theirs."""
+
+    is_own = True
 
     def __init__(self, inner: StreamedFeed, share: Share, name: str, spare: MicroBatch | None) -> None:
         """A rank whose stream is empty has a `spare` batch."""

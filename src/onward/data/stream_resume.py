@@ -55,8 +55,8 @@ class StreamResume:
         reader = self._replay(routes[0] if len(routes) == 1 else self._known_route() or routes[0])
         if position.batches and not self.expected and not self._has_opened_alike(reader):
             logger.warning(
-                "%s began this epoch with other batches before the restart, so this resume is not exact and may "
-                "lose and repeat samples; seed its shuffling, and keep its files as they are",
+                "%s began this epoch with other batches before the restart, so unless it reads the model, this resume "
+                "loses and repeats samples; seed its shuffling, and keep its files as they are",
                 self.stream.name,
             )
         return reader

@@ -54,21 +54,25 @@ class Notes:
     marks: dict[Key, list[tuple[str, int]]]  # Each with the iteration at which its attempt began.
     acts: dict[str, int]  # The iterations of the signal and of the kill.
     skipped: int  # Updates.
+    stream: dict[str, int]  # How far the training data was read, and how it resumed, if it is a stream.
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
-        marks, skipped = defaultdict(list), 0
+        marks, skipped, stream = defaultdict(list), 0, dict[str, int]()
         for path in folder.glob("rank*.jsonl"):
             lines = [line for line in path.read_text().splitlines() if line.endswith("}")]
             for note in map(json.loads, lines):
                 if note["what"] == "skips":
                     skipped = note["marks"][""]
                     continue
+                if note["what"] == "stream":
+                    stream |= note["marks"]
+                    continue
                 stage = _STAGES.index(note["what"]) if note["what"] in _STAGES else -1
                 for name, mark in note["marks"].items():
                     marks[Key(note["iteration"], stage, int(path.stem[4:]), name)].append((mark, note["start"]))
         acts = {act: int((folder / act).read_text()) for act in ("signal", "kill") if (folder / act).exists()}
-        return cls(dict(marks), acts, skipped)
+        return cls(dict(marks), acts, skipped, stream)
 
     @property
     def length(self) -> int:
@@ -103,6 +107,7 @@ def _of_agreement(unbroken: Notes, interrupted: Notes) -> Verdict:
         "Losses, gradients, weights and optimizer state match an unbroken run's bit for bit.",
         "The drill used deterministic kernels. On a GPU, a run that turns them off does not keep the same bits.",
     ]
+    lines += _of_stream(interrupted.stream)
     if unbroken.skipped:
         lines.append(f"{unbroken.skipped} of its updates were skipped.")
     if key := first_difference(unbroken, interrupted):
@@ -111,6 +116,21 @@ def _of_agreement(unbroken: Notes, interrupted: Notes) -> Verdict:
     by_chance = {key.name for key in loose if key.iteration <= acts["signal"]}
     lost = list(dict.fromkeys(key.name for key in loose if key.name not in by_chance))
     return Verdict(True, [*lines, *_named("Not restored, without effect so far; check that it has none later", lost)])
+
+
+def _of_stream(stream: dict[str, int]) -> list[str]:
+    if "lead_in" not in stream:
+        return []
+    lines, missed = [], []
+    if stream["lead_in"]:
+        lines.append(f"It first read {stream['lead_in']} batches of the stream, to interrupt that in its steady state.")
+    if stream.get("replayed"):
+        lines.append("The stream resumed by replay, which takes longer the further it is into its epoch.")
+    if not stream.get("ended_epoch"):
+        if stream["reached"] < stream["of_run"]:
+            missed.append(f"what follows batch {stream['reached']} of the {stream['of_run']} that the run reads")
+        missed.append("the end of an epoch")
+    return [*lines, *_named("Not reached in the stream", missed)]
 
 
 def diagnose(unbroken: Notes, interrupted: Notes, again: Notes | None) -> Verdict:
@@ -134,10 +154,15 @@ def diagnose(unbroken: Notes, interrupted: Notes, again: Notes | None) -> Verdic
     if resumed_at == origin:
         return _of_chance(key, _suspects(key, unbroken, interrupted))
     suspects = [name for name in _suspects(key, unbroken, interrupted) if name not in _suspects(key, unbroken, again)]
-    if key.is_batch:
+    if key.is_batch and "lead_in" in unbroken.stream:
+        remedy = (
+            "The stream does not come back to where it was. Drop trainer.trust_stream_state if it is set, let its "
+            "state_dict hold all that it keeps, such as a shuffle buffer, or seed it so that it can be replayed."
+        )
+    elif key.is_batch:
         remedy = (
             "The dataset, sampler or collation keeps something from one sample to the next, such as a counter or a "
-            "generator of its own. Derive it from the index, or draw from the global generators, which Onward seeds."
+            "cache. Derive it from the index, or draw from the global generators, which Onward seeds."
         )
     else:
         remedy = (

@@ -13,6 +13,7 @@ import torch
 
 from onward.checkpoint.weights import own_name, weights_of
 from onward.data.fingerprints import fingerprint
+from onward.launch.lead_in import lead_in, stream_of
 from onward.launch.loose_state import loose_state
 from onward.runs.checkpoints import list_checkpoints
 from onward.train.callbacks import Callback
@@ -32,6 +33,8 @@ class Probe(Callback):
 
     def __init__(self, job: Job, folder: Path, act: str, count: int) -> None:
         self._job, self._folder, self._act = job, folder, act
+        self._stream = stream_of(job)
+        self._may_read_on = not job.hooks.listens_to("on_iteration_start")  # That may feed the stream.
         self._path = folder / f"rank{job.ctx.rank}.jsonl"
         self._start, self._batches = job.ctx.iteration, list[str]()
         self._last, self._signal_at = job.origin + count, job.origin + max(1, count // 3)
@@ -62,6 +65,11 @@ class Probe(Callback):
                     ctx.iteration,
                     "first weights",
                     {f"frozen_models.{name}.{key}": each for key, each in weights_of(model).items()},
+                )
+            if self._stream is not None and not self._stream.position.batches:
+                count, record = self._last - ctx.iteration, self._folder.parent / f"lead-in-{self._last}"
+                self._note(
+                    0, "stream", lead_in(self._job, self._stream, count, record, self._may_read_on), digest=False
                 )
 
     def on_iteration_start(self, ctx: Context) -> None:
@@ -99,6 +107,9 @@ class Probe(Callback):
         if job.ema is not None:
             self._note(ctx.iteration, "EMA", job.ema.state_dict()["weights"])
         self._note(ctx.iteration, "skips", {"": job.updater.guard.read().skipped}, digest=False)
+        if self._stream is not None:
+            found = {"replayed": self._stream.resume.replayed, "ended_epoch": self._stream.epoch > 0}
+            self._note(0, "stream", {key: True for key in found if found[key]}, digest=False)
         if ctx.iteration in (job.origin + 1, self._save_at, self._kill_at + 1):  # Much unsaved state is about these.
             job.validations.owed = bool(job.evaluation_feeds["val"])
         if ctx.iteration == self._save_at:

@@ -1,0 +1,48 @@
+"""Reading on in a stream before the drill trains. At its start a stream hides faults: its buffers are still empty."""
+
+import json
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from onward.data.shares import SharedStream
+from onward.data.streamed import StreamedFeed
+from onward.train.job import Job
+
+_MOST_SEC = 5.0
+_MOST_BATCHES = 20_000
+
+
+def stream_of(job: Job) -> StreamedFeed | None:
+    feed = job.feed.inner if isinstance(job.feed, SharedStream) else job.feed
+    return feed if isinstance(feed, StreamedFeed) else None
+
+
+def lead_in(job: Job, stream: StreamedFeed, iterations: int, record: Path, may_read: bool) -> dict[str, Any]:
+    """As far as the first of the drill's runs has written in `record`. Returns what to tell the user. A collective."""
+    has_own = isinstance(job.feed, SharedStream) and job.feed.is_own
+    per_iteration = job.sizes.micro_batches // (job.layout.shape.data if has_own else 1)
+    of_run, of_drill = (job.ctx.max_iter - job.origin) * per_iteration, iterations * per_iteration
+    if not job.layout.world.tell(record.exists()):
+        is_at_start = not stream.position.epoch and not stream.position.batches
+        own = _reach(job, stream, of_run - of_drill, of_drill) if may_read and is_at_start else 0
+        count = -job.layout.world.most(-own)[0]
+        job.layout.world.lead(lambda: record.write_text(json.dumps(count)))
+    count = json.loads(record.read_text())
+    for _ in range(count):
+        stream.take()
+        job.pulse.beat()
+    return {"lead_in": count, "reached": min(count + of_drill, of_run), "of_run": of_run}
+
+
+def _reach(job: Job, stream: StreamedFeed, most: int, of_drill: int) -> int:
+    """As far as time and the run's length allow, and at most to the middle of the first epoch."""
+    count, deadline = 0, None
+    with closing(stream.beginning()) as batches, suppress(Exception):  # Training will meet an error too.
+        for count, _ in enumerate(batches, 1):
+            job.pulse.beat()
+            deadline = deadline or time.monotonic() + _MOST_SEC
+            if count >= min(2 * most + of_drill, 2 * _MOST_BATCHES) or time.monotonic() > deadline:
+                break
+    return max(0, min(most, (count - of_drill) // 2))
