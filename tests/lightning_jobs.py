@@ -1,13 +1,16 @@
 """A small Lightning job. As a script it fits several times in one process, under the strategy that it is given."""
 
+import itertools
 import os
+import random
 import signal
 import sys
+from pathlib import Path
 
 import lightning
 import torch
 from jobs import Points, net
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from onward.integrations.lightning import exp_manager
 
@@ -38,6 +41,96 @@ class Model(lightning.LightningModule):
         return DataLoader(Points(4, noisy=False), batch_size=4)
 
 
+class Numbers:
+    loaded = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        return index
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        rest = list(range(8))
+        while rest:
+            yield rest.pop(random.randrange(len(rest)))
+
+
+class KeepsItsPlace:
+    place = start = 0
+
+    def __iter__(self):
+        self.place, self.start = self.start, 0
+        while self.place < 4:
+            self.place += 1
+            yield torch.tensor([self.place])
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
+class Unseeded(Numbers):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(8), 8))
+
+
+LOADERS = {
+    "shuffled": lambda data: DataLoader(data, 2, shuffle=True),
+    "workers": lambda data: DataLoader(data, 2, shuffle=True, num_workers=1),
+    "persistent": lambda data: DataLoader(data, 2, shuffle=True, num_workers=1, persistent_workers=True),
+    "by epoch": lambda data: DataLoader(data, 2, sampler=DistributedSampler(data, 1, 0), num_workers=1),
+    "own generator": lambda data: DataLoader(data, 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "stream": lambda data: DataLoader(Stream(), 2),
+    "with a state": lambda data: KeepsItsPlace(),
+    "endless": lambda data: (torch.tensor([number % 7]) for number in itertools.count()),
+    "two": lambda data: [DataLoader(data, 2, shuffle=True), DataLoader(range(3), shuffle=True)],
+    "unseeded": lambda data: DataLoader(data, 2, sampler=Unseeded()),
+}
+
+
+class Noisy(lightning.LightningModule):
+    """With dropout, and a rate that falls after each validated epoch but the first."""
+
+    def __init__(self, kind, at_step=None, on_validation=list):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+        self.kind, self.at_step, self.on_validation = kind, at_step or {}, on_validation
+        self.data, self.seen, self.validated = Numbers(), [], []
+
+    def training_step(self, batch):
+        self.at_step.get(self.global_step, list)()
+        batch = torch.cat(batch) if self.kind == "two" else batch
+        self.seen.append(batch.tolist())
+        self.log("loss", loss := self.net(batch[:, None] / 8).square().mean())
+        return loss
+
+    def validation_step(self, batch):
+        self.on_validation()
+        self.log("val_loss", self.net(batch[:, None] / 8).square().mean(), sync_dist=True)
+
+    def on_validation_end(self):
+        self.validated.append(self.global_step)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5)
+        if not self.trainer.enable_validation or self.trainer.check_val_every_n_epoch != 1:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.999)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+    def train_dataloader(self):
+        return LOADERS[self.kind](self.data)
+
+    def val_dataloader(self):
+        return DataLoader(range(4))
+
+
 def make_trainer(**arguments):
     quiet = {
         "logger": False,
@@ -52,7 +145,24 @@ def make_trainer(**arguments):
 
 RESUMING = {"explicit_log_dir": "run", "resume_if_exists": True, "resume_ignore_no_checkpoint": True}
 
-if __name__ == "__main__":
+
+def fit_noisy_on_two_ranks(run, stop=-1):
+    lightning.seed_everything(0)
+    model = Noisy("shuffled", {int(stop): lambda: signal.raise_signal(signal.SIGTERM)})
+    trainer = make_trainer(strategy="ddp", devices=2, max_steps=-1, max_epochs=3, val_check_interval=1.0)
+    torch.manual_seed(trainer.global_rank)
+    exp_manager(trainer, {**RESUMING, "explicit_log_dir": run, "max_time_per_run": "1h"})
+    try:
+        trainer.fit(model)
+    finally:
+        if trainer.is_global_zero:
+            with Path(f"{run}.txt").open("a") as file:
+                file.writelines(f"{each}\n" for each in model.seen)
+
+
+if __name__ == "__main__" and sys.argv[1] == "noisy":
+    fit_noisy_on_two_ranks(*sys.argv[2:])
+elif __name__ == "__main__":
     for limit in ["00:00:00:03"] * 3 + [None]:
         trainer = make_trainer(strategy=sys.argv[1], devices=1 + (sys.argv[1] == "ddp"))
         exp_manager(trainer, {**RESUMING, "max_time_per_run": limit, "checkpoint_callback_params": {"save_top_k": 1}})

@@ -1,6 +1,6 @@
 """For Lightning's `Trainer`: the journal and the report, and NeMo's experiment manager.
 
-These do not make Lightning resume exactly. That is a property of Onward's own trainer.
+`exp_manager` resumes at the right batch, but only Onward's own trainer promises, and checks, the same bits.
 """
 
 from onward.errors import missing_extra

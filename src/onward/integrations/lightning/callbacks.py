@@ -1,5 +1,7 @@
 """What the callbacks here need to know of a trainer's other callbacks."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,6 +17,28 @@ class Stopping(pl.Callback):
     """One that may end a `fit` before its length."""
 
     _stopped_for: EndReason | None = None  # Once it has stopped this fit.
+    _wants_save = False  # After this step, though it does not stop yet.
+
+
+class Overrides:
+    """Methods of Lightning's objects that are replaced for the length of a fit, where it has no hook."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[Any, str]] = []
+
+    def add(self, holder: Any, name: str, function: Callable[..., Any]) -> None:
+        """`function` gets the original method, and then its arguments."""
+        vars(holder)[name] = functools.partial(function, getattr(holder, name))
+        self._places.append((holder, name))
+
+    def remove(self) -> None:
+        while self._places:
+            holder, name = self._places.pop()
+            vars(holder).pop(name, None)
+
+
+def wants_save(trainer: pl.Trainer) -> bool:
+    return any(each._wants_save for each in callbacks_of(trainer, Stopping))
 
 
 def stop_reason(trainer: pl.Trainer) -> EndReason | None:

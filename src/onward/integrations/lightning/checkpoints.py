@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_map_only
 
 from onward import telemetry
 from onward.errors import ConfigError
-from onward.integrations.lightning.callbacks import callbacks_of, stop_reason
+from onward.integrations.lightning.callbacks import callbacks_of, stop_reason, wants_save
 from onward.integrations.lightning.config import CallbackParams, duration_of
+from onward.integrations.lightning.owed import owes_validation, owes_work
 from onward.integrations.lightning.shelf import LAST, Shelf, marker_of
 from onward.telemetry.session import active
 
@@ -54,6 +55,8 @@ class SafeCheckpoint(ModelCheckpoint):
         self._ranked_step: int | None = None
         self._validated: tuple[int, Any] = -1, None  # The step of the latest validation, and its score.
         self._training = self._has_ended = False
+        self._inherited: dict[Path, float] = {}  # The scores that the loaded checkpoint knows of.
+        self._last_owes = False  # The newest last checkpoint was saved before a validation of its step.
         self._writer: ThreadPoolExecutor | None = None
         self._writes: list[Future[None]] = []
         self._recall(self._shelf.entries())  # Lightning looks `ckpt_path="best"` up before any hook.
@@ -75,6 +78,27 @@ class SafeCheckpoint(ModelCheckpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The folder's index knows of later saves too, and survives a move."""
 
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        """A run that Lightning or NeMo began has its ranking only in its checkpoints."""
+        self._inherited = {}
+        for state in checkpoint.get("callbacks", {}).values() if trainer.state.fn == "fit" and self.monitor else ():
+            if isinstance(state, dict) and state.get("monitor") == self.monitor:
+                for path, score in (state.get("best_k_models") or {}).items():
+                    self._inherited[self._present_place(trainer, Path(path), state.get("dirpath"))] = float(score)
+
+    def _present_place(self, trainer: pl.Trainer, path: Path, old_folder: str | None) -> Path:
+        """The run may have been moved since."""
+        name = path.relative_to(old_folder) if old_folder and path.is_relative_to(old_folder) else Path(path.name)
+        loaded = Path(trainer.ckpt_path or "").resolve()
+        folder = self._shelf.folder if loaded.is_relative_to(self._shelf.folder) else loaded.parent
+        return folder / name if (folder / name).exists() else path
+
+    def _adopt(self, trainer: pl.Trainer) -> None:
+        inherited, self._inherited = self._inherited, {}
+        for path, score in inherited.items() if trainer.is_global_zero else ():
+            self._shelf.adopt(path, monitor=self.monitor, score=score)
+        self._recall(trainer.strategy.broadcast(self._shelf.entries()))
+
     def _recall(self, entries: dict[str, dict[str, Any]]) -> None:
         paths = {str(self._shelf.folder / name): entry for name, entry in entries.items()}
         scored = {path: each["score"] for path, each in paths.items() if each.get("monitor", "") == self.monitor}
@@ -95,10 +119,16 @@ class SafeCheckpoint(ModelCheckpoint):
         if self._training and not self._resumes:
             if trainer.is_global_zero:
                 self._shelf.supersede(but=trainer.ckpt_path)
-            self._recall(trainer.strategy.broadcast(self._shelf.entries()))
             self._resumes = True
+        if self._training:
+            self._adopt(trainer)
         self._step = self._ranked_step = trainer.global_step
-        self._last_step = trainer.global_step if str(trainer.ckpt_path) == self.last_model_path else None
+        is_saved = str(trainer.ckpt_path) == self.last_model_path and not owes_work(trainer)
+        self._last_step = trainer.global_step if is_saved else None
+        self._last_owes = owes_validation(trainer)
+        ranked = [each.get("step") for each in self._shelf.entries().values() if "score" in each]
+        if owes_work(trainer) and not trainer.strategy.broadcast(trainer.global_step in ranked):
+            self._ranked_step = None
 
     def on_train_batch_end(self, trainer: pl.Trainer, *arguments: Any, **more: Any) -> None:
         """Lightning's own would save nothing, not even the last, until the monitor has a score."""
@@ -112,18 +142,21 @@ class SafeCheckpoint(ModelCheckpoint):
             )
         if due:
             self._keep(trainer)
-        if stop_reason(trainer):
+        if stop_reason(trainer) or wants_save(trainer):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer), always=True)
-            self._training = False  # Later hooks would save a cut-off epoch as complete.
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._training:
+            if self._last_owes:
+                self._last_step, self._last_owes = None, False
             self._validated = trainer.global_step, trainer.callback_metrics.get(self.monitor or "")
             by_epochs = self._is_due_in_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer)
             if by_epochs or (self._periodic and self.monitor) or trainer.should_stop:
                 self._keep(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if stop_reason(trainer):  # A save would have the cut-off epoch as complete.
+            return
         ends = trainer.global_step >= trainer.max_steps > 0 or trainer.current_epoch + 1 == trainer.max_epochs
         if self._training and self._is_due_in_epoch(trainer):
             self._keep(trainer)
@@ -161,6 +194,7 @@ class SafeCheckpoint(ModelCheckpoint):
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Lightning skips the end of a run that was finished already, which must leave the same model."""
         if not self._has_ended and trainer.global_step:
+            self._adopt(trainer)
             for callback in callbacks_of(trainer, WeightAveraging):
                 callback.on_train_end(trainer, pl_module)
             self.on_train_end(trainer, pl_module)
@@ -198,7 +232,7 @@ class SafeCheckpoint(ModelCheckpoint):
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor], always: bool = False
     ) -> None:
         if (self.save_last or always) and self._last_step != trainer.global_step:
-            self._last_step = trainer.global_step
+            self._last_step, self._last_owes = trainer.global_step, owes_validation(trainer)
             self.last_model_path = self._free_path(trainer, monitor_candidates, LAST)
             self._save_checkpoint(trainer, self.last_model_path)
             for path in (*self._lasts, *self._surplus):

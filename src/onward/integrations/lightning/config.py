@@ -77,6 +77,7 @@ class ExpManagerConfig:
     create_early_stopping_callback: bool = False
     early_stopping_callback_params: EarlyStoppingParams = field(default_factory=EarlyStoppingParams)
     ema: EMAParams = field(default_factory=EMAParams)
+    resume_ignore_data_order: bool = False
 
 
 def read_config(given: Any) -> ExpManagerConfig:

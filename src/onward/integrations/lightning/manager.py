@@ -13,8 +13,10 @@ from onward.errors import ConfigError, RefusedError, missing_extra
 from onward.integrations.lightning.callbacks import callbacks_of
 from onward.integrations.lightning.checkpoints import SafeCheckpoint
 from onward.integrations.lightning.config import ExpManagerConfig, read_config
-from onward.integrations.lightning.records import Records, StepTiming, start_records
-from onward.integrations.lightning.resuming import OnResume, ResumingFit
+from onward.integrations.lightning.owed import OwedWork
+from onward.integrations.lightning.position import DataPosition
+from onward.integrations.lightning.records import OneCurve, Records, StepTiming, start_records
+from onward.integrations.lightning.resuming import OnResume, OwedPlateauSteps, ResumingFit
 from onward.integrations.lightning.shelf import Shelf
 from onward.integrations.lightning.stopping import ExitIfPreempted, Preemption, StatelessTimer
 from onward.integrations.lightning.telemetry import TelemetryCallback
@@ -91,7 +93,12 @@ def _log_dir(config: ExpManagerConfig, leads: bool) -> Path:
 
 
 def _callbacks(config: ExpManagerConfig, folder: Path, saves: Path, resumes: bool) -> list[pl.Callback]:
-    callbacks: list[pl.Callback] = [Records(folder)]
+    callbacks: list[pl.Callback] = [
+        Records(folder),
+        OwedWork(),
+        DataPosition(not config.resume_ignore_data_order),
+        OneCurve(),
+    ]
     if config.log_step_timing:
         callbacks.append(StepTiming())
     if config.ema.enable:
@@ -100,7 +107,7 @@ def _callbacks(config: ExpManagerConfig, folder: Path, saves: Path, resumes: boo
         callbacks.append(EMAWeightAveraging(decay=config.ema.decay, update_every_n_steps=config.ema.every_n_steps))
     if config.create_early_stopping_callback:
         callbacks.append(EarlyStopping(**vars(config.early_stopping_callback_params)))
-    callbacks.append(OnResume(validates=not config.disable_validation_on_resume))
+    callbacks += [OnResume(validates=not config.disable_validation_on_resume), OwedPlateauSteps()]
     if config.create_preemption_callback:
         callbacks += [preemption := Preemption(), ExitIfPreempted(preemption)]
     if config.max_time_per_run is not None:

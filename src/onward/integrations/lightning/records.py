@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from onward.integrations.lightning.telemetry import TelemetryCallback
-from onward.runs.attempts import git_output
+from onward.runs.git import git_output, uncommitted_changes
+from onward.secrets.redaction import redact, redact_command, remember_surroundings
 
 _ERROR_LOG = "nemo_error_log.txt"
 _STAYS = re.compile(r"(events\.out\.tfevents|onward\.|slurm-).*|.*\.(py|sh|sbatch|ipynb)")
 _LOGGERS = ("lightning.pytorch", "onward")
+_NEVER = 2**62  # A step.
 
 
 def start_records(folder: Path) -> None:
@@ -29,10 +32,15 @@ def start_records(folder: Path) -> None:
         aside.mkdir()
         for path in old:
             path.rename(aside / path.name)
-    (folder / "cmd-args.log").write_text(shlex.join(sys.argv) + "\n", errors="backslashreplace")
+    remember_surroundings()
+    (folder / "cmd-args.log").write_text(shlex.join(redact_command(sys.argv)) + "\n", errors="backslashreplace")
     if commit := git_output(Path.cwd(), "rev-parse", "HEAD"):
-        diff = git_output(Path.cwd(), "diff", "--no-ext-diff", "--no-color", "HEAD") or b""
-        (folder / "git-info.log").write_bytes(b"commit hash: " + commit + diff)
+        (folder / "git-info.log").write_bytes(b"commit hash: " + commit + uncommitted_changes(Path.cwd()))
+
+
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 class Records(TelemetryCallback):
@@ -43,9 +51,10 @@ class Records(TelemetryCallback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._run_dir = trainer.strategy.broadcast(self._run_dir)  # Ranks that were started apart have other dates.
         super().setup(trainer, pl_module, stage)
+        remember_surroundings()
         name = f"nemo_log_globalrank-{trainer.global_rank}_localrank-{trainer.local_rank}.txt"
         self._handler = logging.FileHandler(Path(self._run_dir or "", name), encoding="utf-8", errors="replace")
-        self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._handler.setFormatter(_WithoutSecrets("%(asctime)s %(levelname)s %(message)s"))
         for logger in _LOGGERS:
             logging.getLogger(logger).addHandler(self._handler)
 
@@ -55,7 +64,7 @@ class Records(TelemetryCallback):
                 contextlib.suppress(OSError),
                 Path(self._run_dir or "", _ERROR_LOG).open("a", errors="replace") as file,
             ):
-                file.write(f"rank {trainer.global_rank}: {''.join(traceback.format_exception(exception))}")
+                file.write(f"rank {trainer.global_rank}: {redact(''.join(traceback.format_exception(exception)))}")
         super().on_exception(trainer, pl_module, exception)
         self._close_log()
 
@@ -70,6 +79,30 @@ class Records(TelemetryCallback):
             handler.close()
 
 
+class OneCurve(pl.Callback):
+    """Tells TensorBoard to drop the steps that an earlier attempt logged after the checkpoint of this one."""
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.ckpt_path is None and not trainer.global_step:  # Before the hyperparameters, which have step 0.
+            self._drop_from(trainer, 0)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.ckpt_path is not None:
+            loop = trainer.fit_loop
+            uncounted = loop.restarted_mid_epoch and not loop._should_accumulate()  # Lightning counts a step late.
+            self._drop_from(trainer, loop.epoch_loop._batches_that_stepped + uncounted)
+
+    def _drop_from(self, trainer: pl.Trainer, step: int) -> None:
+        for each in trainer.loggers if trainer.is_global_zero else ():
+            if isinstance(each, TensorBoardLogger):
+                from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+                writer = each.experiment._get_file_writer()
+                for mark in (_NEVER, step):  # TensorBoard takes the first mark that it sees for the start of the run.
+                    writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), mark)
+                writer.flush()
+
+
 class StepTiming(pl.Callback):
     """By the host's clock, which on a GPU runs ahead."""
 
@@ -81,7 +114,8 @@ class StepTiming(pl.Callback):
 
     def _end(self, name: str, module: pl.LightningModule) -> None:
         seconds = time.perf_counter() - self._began[name]
-        module.log(f"{name}_timing in s", seconds, on_step=True, on_epoch=False, batch_size=1)
+        mean = name == "validation_step"  # Lightning numbers those batches from 0 in each attempt.
+        module.log(f"{name}_timing in s", seconds, on_step=not mean, on_epoch=mean, sync_dist=mean, batch_size=1)
 
     def on_train_batch_start(self, *given: Any, **more: Any) -> None:
         self._begin("train_step")

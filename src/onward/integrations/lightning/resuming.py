@@ -9,6 +9,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from onward.integrations.lightning.callbacks import callbacks_of
 from onward.integrations.lightning.config import ExpManagerConfig
+from onward.integrations.lightning.owed import owes_validation, owes_work
+from onward.integrations.lightning.position import has_state
 from onward.integrations.lightning.shelf import Shelf
 
 
@@ -38,20 +40,75 @@ class ResumingFit:
 
 
 class OnResume(pl.Callback):
-    """A run that has stopped early stays stopped."""
+    """A run that has stopped early stays stopped, and an epoch that was resumed ends as any other."""
 
     def __init__(self, validates: bool) -> None:
         self._validates = validates
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._has_worked = owes_work(trainer)
         if trainer.ckpt_path is None:
             return
+        self._begin_the_next_epoch(trainer.fit_loop)
         stoppers = callbacks_of(trainer, EarlyStopping)
         trainer.should_stop |= any(each.wait_count >= max(each.patience, 1) for each in stoppers)
-        if self._validates and trainer.enable_validation and not trainer.should_stop:
+        if self._validates and trainer.enable_validation and not trainer.should_stop and not owes_validation(trainer):
             loop = trainer.fit_loop.epoch_loop.val_loop
             progress = loop.batch_progress.state_dict()
             trainer.validating, loop.restarting = True, False
             loop.run()
             trainer.training = True
             loop.batch_progress.load_state_dict(progress)
+
+    def _begin_the_next_epoch(self, loop: Any) -> None:
+        """With `max_steps`, Lightning would end a complete epoch once more, and count a step for that."""
+        is_complete = loop.restarted_on_epoch_end and loop.epoch_loop.batch_progress.is_last_batch
+        if is_complete and not any(map(has_state, loop._combined_loader.flattened)):
+            loop.epoch_progress.increment_completed()
+            for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+                each._restarting = False
+                each.reset_restart_stage()
+
+    def on_train_batch_start(self, *given: Any, **more: Any) -> None:
+        self._has_worked = True
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Lightning would not step a `ReduceLROnPlateau` now, in case the epoch had ended before the checkpoint."""
+        if self._has_worked:
+            trainer.fit_loop._restarting = False
+
+
+class OwedPlateauSteps(pl.Callback):
+    """Lightning saves at an epoch's end before it steps a `ReduceLROnPlateau`, so a resume makes up for that."""
+
+    def __init__(self) -> None:
+        self._epoch_is_ending = False
+        self._scores: dict[int, float] = {}  # By the scheduler's place.
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        loop = trainer.fit_loop
+        self._epoch_is_ending = not loop.restarting and loop.epoch_loop._num_ready_batches_reached()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._epoch_is_ending = False
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._epoch_is_ending = False
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        if self._epoch_is_ending and pl_module.automatic_optimization:
+            checkpoint["onward_plateau_scores"] = {
+                place: float(trainer.callback_metrics[each.monitor])
+                for place, each in enumerate(trainer.lr_scheduler_configs)
+                if each.reduce_on_plateau and each.interval == "epoch" and each.monitor in trainer.callback_metrics
+                if (trainer.current_epoch + 1) % each.frequency == 0
+            }
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        self._scores = checkpoint.get("onward_plateau_scores", {}) if trainer.state.fn == "fit" else {}
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        scores, self._scores = self._scores, {}
+        for place, each in enumerate(trainer.lr_scheduler_configs):
+            if place in scores:
+                pl_module.lr_scheduler_step(each.scheduler, scores[place])

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -55,7 +56,24 @@ class Shelf:
         replace_json(self._index, {**self.entries(), str(path.relative_to(self.folder)): facts})
         marker_of(path).unlink()
 
+    def adopt(self, path: Path, **facts: Any) -> None:
+        """Rank a checkpoint of the run's earlier life. One from another folder is copied in."""
+        entries, is_here = self.entries(), path.is_relative_to(self.folder)
+        own = path if is_here else self.folder / path.name
+        name = str(own.relative_to(self.folder))
+        if name in entries or not self._is_whole(path) or (own.exists() and not is_here):
+            return
+        if not is_here:
+            self.begin(own)
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, own)
+            self.commit(own, **facts, origin="copied")
+        else:
+            replace_json(self._index, {name: {**facts, "origin": "found"}, **entries})
+
     def remove(self, path: Path) -> None:
+        """What was here before `exp_manager` stays."""
+        if self.entries().get(os.path.relpath(path, self.folder), {}).get("origin") == "found":
+            return
         if path.exists():
             marker_of(path).touch()
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -74,8 +92,9 @@ class Shelf:
                 (self.folder / name).rename(aside / name)
 
     def to_resume(self, config: ExpManagerConfig) -> Path | None:
-        found = [each for each in self.folder.rglob("*.ckpt") if self._counts(each)]
-        entries = self.entries()
+        copies = {self.folder / name for name, entry in self.entries().items() if entry.get("origin") == "copied"}
+        found = [each for each in self.folder.rglob("*.ckpt") if self._counts(each) and each not in copies]
+        entries = {name: entry for name, entry in self.entries().items() if "origin" not in entry}
         if not found and config.resume_ignore_no_checkpoint:
             return None
         if not found:

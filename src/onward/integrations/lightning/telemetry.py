@@ -16,7 +16,7 @@ from onward.integrations.lightning.callbacks import callbacks_of, stop_reason
 from onward.runs.attempts import EndReason
 from onward.telemetry.names import Name
 from onward.telemetry.session import active
-from onward.telemetry.standard import ending_of
+from onward.telemetry.standard import ending_of, find_open
 
 
 class TelemetryCallback(pl.Callback):
@@ -106,6 +106,10 @@ class TelemetryCallback(pl.Callback):
             telemetry.on_validation_end()
             if not trainer.sanity_checking:
                 self._log(trainer, {})
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fitting and find_open(Name.VALIDATION_LOOP) is not None:  # A time limit has cut it off.
+            telemetry.on_validation_end()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         reason, detail = ending_of(exception)
