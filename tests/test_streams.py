@@ -176,11 +176,34 @@ def test_that_is_found_after_a_finish_too(dataset, workers, capsys):
     assert ("replaying" in capsys.readouterr().err) == (dataset is Chunked)
 
 
+class Mixed(Numbers):
+    """Every eighth sample is from a source whose state is at fault."""
+
+    def __init__(self):
+        super().__init__(200)
+        self.rare = Chunked(200)
+
+    def __iter__(self):
+        rare = iter(self.rare)
+        return (each if each % 8 else -next(rare) for each in super().__iter__())
+
+    def state_dict(self):
+        return {"position": self.position, "rare": self.rare.state_dict()}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+        self.rare.load_state_dict(state["rare"])
+
+
+def test_a_fault_that_the_next_batch_does_not_show_is_found():
+    assert seen_with(lambda: DataLoader(Mixed(), 1), 198, 178) == plain_loop(DataLoader(Mixed(), 1), 198)
+
+
 def test_a_sound_state_is_loaded(capsys):
     datasets = [Numbers(), Numbers(), Numbers()]
     for dataset in datasets:
         train(recording({}, DataLoader(dataset, 2), 12, 7, 9))
-    assert [each.read for each in datasets[1:]] == [list(range(14, 20)), list(range(18, 24))]
+    assert [each.read[:2] for each in datasets[1:]] == [[14, 15], [18, 19]]
     assert "replaying" not in capsys.readouterr().err
 
 

@@ -111,6 +111,10 @@ class Feed(ABC):
             self.look_ahead()
         return self.epoch
 
+    def batches_to_check(self) -> int:
+        """How many of this rank's next micro-batches are worth recording for `expect`, should it resume from here."""
+        return 0
+
     def expect(self, fingerprints: Sequence[str]) -> None:  # noqa: B027
         """After `load_state_dict`: those of this rank's next micro-batches, as far as an earlier attempt saw them."""
 

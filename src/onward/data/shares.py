@@ -51,6 +51,9 @@ class SharedStream(Feed):
     def remark(self) -> str | None:
         return self.inner.remark()
 
+    def batches_to_check(self) -> int:
+        return self.inner.batches_to_check() // (1 if self.is_own else self._share.size)
+
     def beginning(self) -> Batches:
         return self.inner.beginning()
 

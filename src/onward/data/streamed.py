@@ -80,6 +80,11 @@ class StreamedFeed(Feed):
             expected=coming,
         )
 
+    def batches_to_check(self) -> int:
+        """In a mixture, only a rare source may be at fault. But the check must be much quicker than a replay."""
+        wanted = self.position.has_state and not self._options.trusts_stream_state
+        return self.position.batches // 4 if wanted else 0
+
     def expect(self, fingerprints: Sequence[str]) -> None:
         self.expect_at(dict(enumerate(fingerprints)))
 

@@ -145,7 +145,7 @@ class Job:
         )
         self.metrics, self.plateau, self.scored_data = Metrics(config.metrics, layout), Plateau(), ScoredData()
         count = self.sizes.micro_batches
-        self.resume_check = ResumeCheck(layout, count)
+        self.resume_check = ResumeCheck(layout, count, self.feed)
         self.step = Step(
             self.ctx, steps, trainer.get_batch, layout, self.hooks, self.resume_check, count, self.metrics.inputs
         )

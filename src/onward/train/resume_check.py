@@ -5,12 +5,14 @@ An attempt that resumes from that save compares what it gets with those.
 """
 
 import contextlib
+import itertools
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onward.data.feed import Batches
+from onward.data.feed import Batches, Feed
 from onward.data.fingerprints import fingerprint
 from onward.parallel.layout import Layout, Scalar
 from onward.runs.files import is_text, is_whole, optional, with_fields
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _ITERATIONS = 3  # After each save.
 _FIRST_BATCHES = 16  # By which a run knows its data.
+_MOST_FOR_FEED = 32  # Micro-batches after a save, against which a stream checks its state.
+_MOST_SEC = 0.5  # For fetching those after a stop.
 _RECORD = "fingerprint"
 _is_record = with_fields({"number": is_whole, "batch": is_text, "loss": optional(is_text)})
 
@@ -32,20 +36,21 @@ class Expected(NamedTuple):
     loss: str | None
 
 
-def read_expected(journal: Path, first_number: int, micro_batches: int) -> dict[int, Expected]:
-    """For the iterations that followed a save, by the micro-batch's number."""
+def read_expected(journal: Path, first_number: int, ranks: int) -> dict[int, Expected]:
+    """This rank's micro-batches from that one on, by their numbers, as far as none is missing."""
     records = filter(_is_record, read_journal(journal).records[_RECORD])
-    wanted = range(first_number, first_number + _ITERATIONS * micro_batches)
-    return {each["number"]: Expected(each["batch"], each.get("loss")) for each in records if each["number"] in wanted}
+    found = {each["number"]: Expected(each["batch"], each.get("loss")) for each in records}
+    numbers = itertools.takewhile(found.__contains__, itertools.count(first_number, ranks))
+    return {number: found[number] for number in numbers}
 
 
 class ResumeCheck:
-    def __init__(self, layout: Layout, micro_batches: int) -> None:
+    def __init__(self, layout: Layout, micro_batches: int, feed: Feed) -> None:
         self.first_batches: dict[str, str] = {}  # Of the run, by their numbers. A checkpoint holds rank 0's.
         self.on_verdict: Callable[[str, str | None], None] = lambda verdict, difference: None
-        self._layout, self._micro_batches = layout, micro_batches
+        self._layout, self._micro_batches, self._feed = layout, micro_batches, feed
         self._record_from = self._record_until = 0  # Numbers of micro-batches.
-        self._compare_until = 0
+        self._compare_until = self._for_feed = 0
         self._expected: dict[int, Expected] = {}
         self._attempt, self._compares_loss, self._hooks_come_first = 0, False, False
         self._compared = False
@@ -56,6 +61,12 @@ class ResumeCheck:
 
         With `hooks_first`, a callback may change the data before a fetch, which one after a stop went without.
         """
+        first, count = min(expected, default=0), self._micro_batches
+        of_iterations = {each: expected[each] for each in expected if each // count < first // count + _ITERATIONS}
+        wanted = max(len(of_iterations), _MOST_FOR_FEED)
+        self._feed.expect([each.batch for each in itertools.islice(expected.values(), wanted)])
+        # Those that were fetched after a stop, but for the first, may have missed an update that they depend on.
+        expected = {number: each for number, each in of_iterations.items() if each.loss or number == first}
         self._expected, self._attempt = expected, attempt
         self._compares_loss, self._hooks_come_first = compares_loss and self._layout.speaks, hooks_first
         (self._compare_until,) = self._layout.world.most(max(expected, default=-1) + 1)
@@ -63,7 +74,9 @@ class ResumeCheck:
 
     def note_save(self, iteration: int) -> None:
         self._record_from = iteration * self._micro_batches
-        self._record_until = (iteration + _ITERATIONS) * self._micro_batches
+        self._for_feed = min(self._feed.batches_to_check(), _MOST_FOR_FEED)
+        count = max(_ITERATIONS * self._micro_batches, self._for_feed * self._layout.shape.data)
+        self._record_until = self._record_from + count
 
     def fingerprint_if_wanted(self, number: int, batch: Any) -> str | None:
         """Before the step, which may change the batch."""
@@ -90,10 +103,15 @@ class ResumeCheck:
     def note_next(self, batches: Batches, iteration: int) -> None:
         """After the save of a stop."""
         number = iteration * self._micro_batches
-        if number and number == self._record_from:
-            with contextlib.suppress(Exception):  # The next attempt meets the same error, and reports it.
-                batch = fingerprint(next(batches).data)
-                active.session.recorder.record(_RECORD, number=number + self._layout.data_rank, batch=batch)
+        if not number or number != self._record_from:
+            return
+        epoch, deadline = self._feed.epoch, time.monotonic() + _MOST_SEC
+        with contextlib.suppress(Exception):  # The next attempt meets the same error, and reports it.
+            for index in range(max(self._for_feed, 1)):
+                own = number + index * self._layout.shape.data + self._layout.data_rank
+                active.session.recorder.record(_RECORD, number=own, batch=fingerprint(next(batches).data))
+                if self._feed.epoch != epoch or time.monotonic() > deadline:
+                    return
 
     def end_passes(self, iteration: int) -> None:
         """Before the update of an iteration, which counts from 0. A collective."""

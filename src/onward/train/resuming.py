@@ -135,9 +135,10 @@ def _prepare_check(job: Job, checkpoint: Checkpoint, site: Site) -> None:
     """Against the attempt that saved the checkpoint, if that cut its batches up alike."""
     claim = site.claim
     saver = next((each for each in claim.earlier if each.number == checkpoint.manifest["attempt"]), None)
-    count, device, expected = job.sizes.micro_batches, job.ctx.device, {}
+    count, device = job.sizes.micro_batches, job.ctx.device
     if saver and (saver.record.get("layout"), saver.record.get("micro_batches")) == (str(job.layout.shape), count):
-        expected = read_expected(saver.journal_path(job.ctx.rank), job.ctx.iteration * count, count)
+        first = job.ctx.iteration * count + job.layout.data_rank
+        expected = read_expected(saver.journal_path(job.ctx.rank), first, job.layout.shape.data)
         repeatable = device.type == "cpu" or not job.ctx.config.trainer._against_determinism
         job.resume_check.expect(
             expected,
@@ -146,7 +147,6 @@ def _prepare_check(job: Job, checkpoint: Checkpoint, site: Site) -> None:
             hooks_first=job.hooks.listens_to("on_iteration_start"),
         )
     job.resume_check.on_verdict = lambda verdict, difference: _note_verdict(claim.attempt, verdict, difference)
-    job.feed.expect([expected[number].batch for number in sorted(expected)])
 
 
 def _note_verdict(attempt: Attempt, verdict: str, difference: str | None) -> None:
