@@ -4,6 +4,8 @@ import os
 import random
 import shutil
 import signal
+import time
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -35,15 +37,20 @@ def samples(shift=0.0, length=24):
     return [(torch.full((4,), index / 10 + shift), torch.ones(1)) for index in range(length)]
 
 
-def scaled_step(scale):
-    return lambda model, batch: scale * step(model, batch)
+def scaled_step(scale=1.0, criterion=nn.MSELoss):
+    args, criterion, began = Namespace(scale=scale, unread=random.randrange(99)), criterion(), time.perf_counter()
+    return lambda model, batch: {"loss": args.scale * criterion(model(batch[0]), batch[1]), "began": began}
 
 
 def made_by_hand(**changes):
-    torch.manual_seed(0)
     config, model = job(), changes.pop("model", net)()
-    parts = {"step": scaled_step(1.0), "dataloader_train": DataLoader(samples(), batch_size=4), **changes}
-    config.model, config.optimizer = model, torch.optim.SGD(model.parameters(), lr=parts.pop("lr", 0.01))
+    parts = {"step": scaled_step(), "dataloader_train": DataLoader(samples(), batch_size=4), **changes}
+    config.model, config.optimizer = (
+        model,
+        torch.optim.SGD([{"params": model.parameters(), "lr": parts.pop("lr", 0.01)}]),
+    )
+    config.scheduler = torch.optim.lr_scheduler.ExponentialLR(config.optimizer, parts.pop("gamma", 0.9))
+    config.trainer.scheduler_interval = "iteration"
     for name, part in parts.items():
         setattr(config, name, part)
     return config
@@ -54,17 +61,20 @@ def made_by_hand(**changes):
     [
         ({"dataloader_train": DataLoader(samples(1.0), batch_size=4)}, "training data"),
         ({"dataloader_train": DataLoader(samples()[:12] + samples(5.0)[12:], batch_size=4)}, "training data"),
-        ({"step": lambda model, batch: step(model, batch).abs()}, "step"),
-        ({"step": scaled_step(2.0)}, "step"),
+        ({"step": lambda model, batch: step(model, batch).abs()}, "step's code"),
+        ({"step": scaled_step(scale=2.0)}, "args.scale, which the step reads,"),
+        ({"step": scaled_step(criterion=nn.L1Loss)}, "criterion, which the step reads,"),
         ({"model": lambda: net(dropout=0.5)}, "model"),
+        ({"model": lambda: nn.Sequential(*net()[:3], nn.Linear(8, 1).requires_grad_(False))}, "model"),
         ({"lr": 0.1}, "optimizer"),
+        ({"gamma": 0.5}, "scheduler"),
     ],
 )
 def test_a_finished_run_does_not_answer_for_another_job(changes, what):
     result = train(made_by_hand())
     assert train(made_by_hand()) == result
     before = contents("job")
-    with pytest.raises(RefusedError, match=f"is finished, and the {what} has changed"):
+    with pytest.raises(RefusedError, match=f"is finished, and (the )?{what} has changed"):
         train(made_by_hand(**changes))
     assert contents("job") == before
     (config := made_by_hand(**changes)).job.resume = "must"
@@ -143,11 +153,11 @@ def test_a_new_load_path_that_cannot_act_is_refused():
     command("run", file, "job.run_dir=base", "trainer.max_iter=2")
     command("run", file, "trainer.max_iter=6", "checkpoint.load_path=base", "checkpoint.keep_every=2")
     assert_refused(command("run", file, "checkpoint.load_path=job/checkpoints/iter_000000002"), "would do nothing")
-    shutil.copytree("base", "other")
-    assert_refused(command("run", file, "checkpoint.load_path=other"), "would do nothing")
     assert command("run", file, "trainer.max_iter=7").code == 0
     Path("store").mkdir()
     Path("base").rename("store/base")
+    command("run", file, "job.run_dir=elsewhere/base", "trainer.max_iter=1")
+    assert_refused(command("run", file, "checkpoint.load_path=elsewhere/base"), "would do nothing")
     assert command("run", file, "checkpoint.load_path=store/base").code == 0
 
 
@@ -202,7 +212,8 @@ def test_a_split_without_a_seed_is_refused_at_a_resume():
     def make(seed):
         config = job(callbacks={"stop": StopAt(3, 6)})
         parts = random_split(Points(30, noisy=False), [24, 6], torch.Generator().manual_seed(seed))
-        config.dataloader_train, config.dataloader_val = (DataLoader(each, batch_size=4) for each in parts)
+        config.dataloader_train, config.dataloader_test = (DataLoader(each, batch_size=4) for each in parts)
+        config.dataloader_val = None
         return config
 
     train(make(1))
@@ -276,3 +287,32 @@ def test_a_run_whose_directory_goes_away_is_saved_and_can_go_on(mishap, place):
     assert Path("job").exists() == (place != "moved")
     assert train(job(place)).status == "finished"
     torch.testing.assert_close(state_of(place)["model"], state_of("whole")["model"], rtol=0, atol=0)
+
+
+def test_a_value_that_a_callback_has_changed_does_not_make_another_job():
+    class Anneal(Callback):
+        def on_iteration_end(self, ctx):
+            ctx.model[1].p *= 0.5
+
+    (config := job(callbacks={"anneal": Anneal()})).model = net()
+    assert train(config) == train(config)
+
+
+def test_vars_that_are_left_out_lose_nothing():
+    lines = "config.vars = {'keep': 1, 'ema': False}\nconfig.checkpoint.keep_last = '${vars.keep}'"
+    file = write_job("ema={'enabled': '${vars.ema}'}", f"{lines}\nconfig.trainer.callbacks['stop'] = StopAt(4)")
+    assert [command("run", file, *words).code for words in (("vars.keep=5", "vars.ema=true"), ())] == [75, 0]
+    assert (saved_iterations("job"), state_of("job")["ema"]["updates"]) == ([4, 6, 12], 12)
+
+
+def test_a_frozen_part_stays_in_eval_mode_when_the_model_was_used_between_attempts():
+    def attempts(name, *lengths):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(4).eval(), net())
+        for length in lengths:
+            (config := job(name, max_iter=length)).model, config.scheduler = model, None
+            train(config)
+            model.eval()
+        return model.state_dict()
+
+    torch.testing.assert_close(attempts("job", 6, 12), attempts("whole", 12), rtol=0, atol=0)

@@ -33,7 +33,7 @@ def exported(run, *flags):
     return load_file("out.safetensors")
 
 
-@pytest.mark.parametrize("key", ["val_acc", "val_top1", "val_wer", "val_neg_loss"])
+@pytest.mark.parametrize("key", ["val_acc", "val_top1", "val_wer", "val_neg_loss", "val_gloss_acc"])
 def test_a_direction_is_not_guessed(key):
     config = job()
     config.checkpoint.monitor = key
@@ -180,3 +180,21 @@ def test_evaluate_finds_the_last_version_and_needs_no_length():
     assert Trainer(config).evaluate() == {"iteration": 6, "val_loss": result.metrics["val_loss"]}
     with pytest.raises(RefusedError, match="no length"):
         train(config)
+
+
+def test_a_monitor_on_the_command_line_does_not_take_the_files_direction():
+    file = write_job(then="config.checkpoint.monitor, config.checkpoint.mode = 'val_acc', 'max'")
+    assert "mode: min" in command("run", file, "--dry-run", "checkpoint.monitor=val_loss").out
+    assert_refused(command("run", file, "checkpoint.monitor=val_wer"), "checkpoint.mode")
+
+
+def test_buffers_that_move_at_the_end_cost_no_average():
+    class Predict(Callback):
+        def on_run_finished(self, ctx):
+            ctx.model(torch.randn(5, 4))
+
+    for name, callbacks in (("plain", {}), ("job", {"predict": Predict()})):
+        config = job(name, ema=True, callbacks=callbacks)
+        config.model = L(lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(4), net()))()
+        train(config)
+    torch.testing.assert_close(state_of("job")["ema"], state_of("plain")["ema"], rtol=0, atol=0)

@@ -86,6 +86,7 @@ def test_a_models_separate_losses_are_summed():
     [
         lambda one, other: {"total_loss": one + other},
         lambda one, other: {"det_loss": one + 2 * other},
+        lambda one, other: {"elbo": one + 0.1 * other},
         lambda one, other: {"shown_loss": one.detach()},
     ],
 )
@@ -237,3 +238,33 @@ def test_lazy_modules_train_and_resume():
     assert state_of("whole")["model"]["1.num_batches_tracked"] == 12
     train_to_the_end(lambda attempt: make("stopped", 1, 7))
     assert_same_run("stopped", "whole")
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(1))
+
+    def forward(self, model, batch):
+        output = model(batch[0])
+        self.centre = self.centre.lerp(output.detach().mean(0), 0.3)
+        return (output - self.centre - batch[1]).square().mean()
+
+
+def test_a_steps_buffers_are_saved_and_left_alone_by_validation():
+    def make(name, *stops, **trainer):
+        (config := job(name, callbacks={"stop": StopAt(*stops)}, **trainer)).step = L(Centred)()
+        return config
+
+    train(make("whole", run_validation=False))
+    train_to_the_end(lambda attempt: make("stopped", 2, 7))
+    torch.testing.assert_close(state_of("stopped")["model"], state_of("whole")["model"], rtol=0, atol=0)
+
+
+def test_a_step_that_steps_the_schedule_is_refused():
+    config = plain_job(model := nn.Linear(4, 1), scheduler_interval="iteration")
+    config.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    config.scheduler = scheduler = torch.optim.lr_scheduler.ExponentialLR(config.optimizer, 0.9)
+    config.step = lambda model, batch: scheduler.step() or squares(model, batch)
+    with pytest.raises(ConfigError, match=r"scheduler\.step"):
+        train(config)

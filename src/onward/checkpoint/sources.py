@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from onward.checkpoint.retention import finals_of
 from onward.checkpoint.weights import own_name
 from onward.errors import RefusedError, one_line
 from onward.runs.bucket import Bucket, BucketError, is_url
-from onward.runs.checkpoints import MANIFEST, Checkpoint
+from onward.runs.checkpoints import MANIFEST, Checkpoint, new_checksum
 from onward.runs.directory import MARKER, Run, first_good
 from onward.runs.files import read_json_object
 from onward.runs.opening import open_run
@@ -25,6 +26,7 @@ from onward.runs.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 _REMEDY = "give a run, a checkpoint, a .safetensors file or a state_dict saved by torch.save"
 
 
@@ -61,6 +63,22 @@ def read_source(
         raise RefusedError(f"checkpoint.load_path: {error}; check the URL and job.object_store") from None
     except OSError as error:
         raise RefusedError(f"cannot read checkpoint.load_path={location}: {error.strerror}; {_REMEDY}") from None
+
+
+def print_of_source(location: str | None) -> str | None:
+    """What a source on this disk is known by when it has moved: a run's id, or a sample of a file's bytes."""
+    if location is None or is_url(location):
+        return None
+    path, checksum = Path(location).expanduser(), new_checksum()
+    path = next((each for each in (path / MARKER, path / MANIFEST) if each.exists()), path)
+    try:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                checksum.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    except OSError:
+        return None
+    return f"{size} {checksum.hexdigest()}"
 
 
 def _run_of(found: Checkpoint | Path) -> Run | None:

@@ -65,15 +65,21 @@ def _load(name: str, overrides: list[str], imports: list[tuple[int, int]], launc
     if not path.is_file():
         return load_config(path, overrides), launch
     with _importing(imports):
-        from onward.data.seeds import manual_seed, seed_plainly
+        import torch
+
+        from onward.data.seeds import seed_plainly
     seed_plainly(seed := _seed_in(overrides))  # The file may build ready-made objects.
     expect_users_objects()
     config = load_config(path, overrides)
-    if config.trainer.seed != seed == manual_seed() and _has_ready_made_model(config) and not _began_without(config):
+    if (
+        config.trainer.seed != seed == torch.initial_seed()
+        and _has_ready_made_model(config)
+        and not _began_without(config)
+    ):
         seed_plainly(config.trainer.seed)  # It is in the file, and known only now.
         config, launch = load_config(path, overrides), replace(launch, file_seed=config.trainer.seed)
     return config, replace(
-        launch, code_dir=path.absolute().parent, source=str(path.resolve()), script_seed=manual_seed()
+        launch, code_dir=path.absolute().parent, source=str(path.resolve()), script_seed=torch.initial_seed() % 2**63
     )
 
 

@@ -79,13 +79,17 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def differences(old: Any, new: Any) -> dict[str, str]:
     """Each key at which two descriptions differ, with `before -> after`. A changed secret is no difference."""
     before, after = (dict(_leaves(without_secrets(tree))) for tree in (old, new))  # A stored one may hold some.
-    shown = [{key: repr(value) for key, value in leaves.items()} for leaves in (before, after)]
+    shown = [{key: _shown(value) for key, value in leaves.items()} for leaves in (before, after)]
     changes = {key: [side.get(key, "unset") for side in shown] for key in {**before, **after}}
     return {
         key: f"{_shorten(one)} -> {_shorten(other)}"
         for key, (one, other) in changes.items()
         if one != other and not (_may_hide(one, other) or _may_hide(other, one))
     }
+
+
+def _shown(value: Any) -> str:
+    return str(value[UNSAVED]) if isinstance(value, dict) and UNSAVED in value else repr(value)
 
 
 def _may_hide(redacted: str, other: str) -> bool:

@@ -45,8 +45,12 @@ def load_config(path: Path, overrides: Iterable[str] = ()) -> Config:
 def finish(config: Config, name: str, overrides: Iterable[str]) -> Config:
     """Apply overrides to a copy of the config, and name the job unless it has a name."""
     config = type(config)(**config.to_dict())._as_given_in(config)
+    overrides, monitor = list(overrides), getattr(config.checkpoint, "monitor", None)
     for override in overrides:
         apply_override(config, override)
+    names_mode = any(each.lstrip("+").startswith(("checkpoint.mode=", "checkpoint=")) for each in overrides)
+    if getattr(config.checkpoint, "monitor", monitor) != monitor and not names_mode:
+        config.checkpoint.mode = None  # The file's is that of its own monitor.
     if isinstance(config.job, str):  # The whole section is a `${...}`.
         config = resolve(config)
     if config.job.name is None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from onward.shards import local
 
@@ -90,3 +91,12 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def print_of_subset(dataset: Any) -> str | None:
+    """Of the indices that a split has chosen, if the dataset is a `Subset` or wraps one."""
+    holders = [dataset, *getattr(dataset, "__dict__", {}).values()]
+    subset = next((each for each in holders if isinstance(each, Subset)), None)
+    if subset is None or isinstance(subset.indices, range):
+        return None
+    return fingerprint(np.sort(np.asarray(subset.indices, dtype=np.int64)))

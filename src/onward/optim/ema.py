@@ -53,8 +53,12 @@ class Ema:
     def restart(self) -> None:
         """From the weights as they are now."""
         self.updates = 0
-        for parameter, average in self._averages.items():  # In place, as a GPU may have no room for a second set.
-            local(average).copy_(local(parameter.detach()))
+        self.adopt(self._averages)
+
+    def adopt(self, weights: Collection[nn.Parameter]) -> None:
+        """Their averages become their values. In place, as a GPU may have no room for a second set."""
+        for weight in self._averages.keys() & weights:
+            local(self._averages[weight]).copy_(local(weight.detach()))
 
     @torch.no_grad()
     def update(self, iteration: int) -> None:

@@ -69,6 +69,10 @@ class Stepper:
             self._scheduled |= {key for key, value in now.items() if not _same(value, built.get(key, _ABSENT))}
 
     @property
+    def settings_as_built(self) -> _Settings:
+        return self._built
+
+    @property
     def interval(self) -> str | None:
         return None if self.schedule is None else self.schedule.interval
 

@@ -49,7 +49,8 @@ _FIELDS: dict[str, Check] = {
     "command": lambda words: isinstance(words, list),
     **dict.fromkeys(("global_batch_size", "batch_size", "grad_accum_iter"), optional(is_whole)),
     **dict.fromkeys(
-        ("host", "device", "device_name", "mirror", "source", "end_reason", "end_detail"), optional(is_text)
+        ("host", "device", "device_name", "mirror", "source", "load_path_print", "end_reason", "end_detail"),
+        optional(is_text),
     ),
     "rank_threads": lambda ranks: isinstance(ranks, list) and all(map(_is_thread_count, ranks)),
 }
@@ -122,6 +123,8 @@ class Attempt:
         with _writing:
             self.record.update(facts)
             if not self.read_only:
+                for folder in (self.path.parent, self.path):  # Someone may have cleared them away.
+                    folder.mkdir(exist_ok=True)
                 replace_json(self.path / "attempt.json", self.record)
 
     def note_failure(self, rank: int, message: str) -> None:

@@ -13,6 +13,7 @@ import torch
 
 import onward
 from onward import telemetry
+from onward.checkpoint.sources import print_of_source
 from onward.checkpoint.tracing import SUFFIX, trace, write_traced
 from onward.checkpoint.tree import UnsavableError
 from onward.config.describe import describe, differences
@@ -40,7 +41,8 @@ from onward.telemetry.recorder import clock
 from onward.telemetry.session import active
 from onward.telemetry.standard import Application, Pause
 from onward.train.compiling import watching_compilations
-from onward.train.finishing import fire_run_finished
+from onward.train.finishing import finish
+from onward.train.identity import note_test_data
 from onward.train.instruments import build_exporters, open_session
 from onward.train.job import Job
 from onward.train.launch import Launch, Pin
@@ -169,6 +171,8 @@ class _Life:
             resume(job, checkpoint, site, launch)
         elif config.checkpoint.load_path:
             warm_start(job, site.connect)
+        if checkpoint is None:
+            note_test_data(job)
         job.validations.owed &= bool(job.evaluation_feeds["val"])
         job.frozen.settle()
         self._estimate_costs(job)
@@ -232,6 +236,7 @@ class _Life:
             mirror=self._site.url,
             source=self._launch.source,
             code=job.code,
+            load_path_print=print_of_source(ctx.config.checkpoint.load_path),
             script_seed=self._site.script_seed,
             **({} if self._launch.file_seed is None else {"file_seed": self._launch.file_seed}),
         )
@@ -264,8 +269,7 @@ class _Life:
         job.pulse.wind_up()
         if job.complete:
             self._export(job)
-            if fire_run_finished(job):
-                loop.score_again()
+            if finish(job, loop.score_again):
                 job.pulse.wind_up()
                 self._export(job, anew=True)
         reason = "finished" if job.complete else stopper.reason
@@ -287,7 +291,10 @@ class _Life:
             logger.warning("%s; the run is in %s", self._site.mishap, ctx.run_dir)
         self._ending = reason, None if reason == "finished" else stopper.detail
         self._attempt.record.update(
-            save_sec=stopper.save_sec, iteration_sec=stopper.iteration_sec, **saver.auto.facts()
+            code_as_left=job.code_as_left(),
+            save_sec=stopper.save_sec,
+            iteration_sec=stopper.iteration_sec,
+            **saver.auto.facts(),
         )
         self._attempt.end(*self._ending)
         if reason == "finished":

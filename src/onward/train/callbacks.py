@@ -120,6 +120,10 @@ class Hooks:
     def listens_to(self, hook: str) -> bool:
         return bool(self._listeners[hook])
 
+    def takes_part_in_updates(self, name: str) -> bool:
+        """Whether the callback of this name has a hook that may change gradients or weights."""
+        return any(_overrides(self.callbacks.get(name), hook) for hook in ("on_before_update", "on_after_update"))
+
     def mute(self, hook: str) -> None:
         self._listeners[hook].clear()
 

@@ -51,8 +51,10 @@ def _carried(config: Config, earlier: list[Attempt]) -> dict[str, Any]:
     now, given = overridden(sys.argv), config._given_paths()
     then = {key for attempt in earlier for key in overridden(attempt.record.get("command", ()))}
 
+    lacks_vars = any(key.startswith("vars.") for key in then - now)  # Any setting may refer to them.
+
     def is_left_out(path: str) -> bool:
-        return not _touches(now, path) and (_touches(then, path) or not _touches(given, path))
+        return not _touches(now, path) and (lacks_vars or _touches(then, path) or not _touches(given, path))
 
     checkpoint, ema = before.get("checkpoint", {}), before.get("trainer", {}).get("ema", {})
     keys = [key for key in _COUNTS if _amount(checkpoint.get(key, 0)) > _amount(getattr(config.checkpoint, key))]

@@ -1,4 +1,4 @@
-"""Fingerprints of what a config's text does not show: the code of the step, and ready-made models and optimizers."""
+"""Fingerprints of what a config's text does not show: the user's code, the values that it reads, ready-made objects."""
 
 import contextlib
 import dis
@@ -6,69 +6,109 @@ import functools
 import inspect
 import platform
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Collection, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from onward.data.fingerprints import fingerprint
-from onward.train.users_code import functions_of, is_users, with_inner
+from onward.optim.stepper import Stepper
+from onward.train.users_code import functions_of, is_users, with_inner, words_in
 
+Prints = dict[str, str]  # By what a message calls each.
+
+_VERSIONS = "versions"  # Only among the same ones can prints be compared.
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
-_LEAST_TIME = 1e9  # A number as large is a reading of the clock, and no setting.
+_CHOICE = re.compile(r"(?!cpu$|cuda$|mps$)[A-Za-z][\w-]{0,23}")  # As "relu". A path, a device or an id is no setting.
+_LEAST_TIME = 1e9
+_MOST_DIGITS = 12
 
 
-def model_print(model: nn.Module) -> str:
-    """Of the whole model, as it was built."""
+def prints_of_model(model: nn.Module) -> Prints:
     modules = dict(model.named_modules())
     shown = [f"{name} {type(each).__name__} {_ADDRESS.sub('', each.extra_repr())}" for name, each in modules.items()]
-    forwards = dict.fromkeys(type(each).forward for each in modules.values())
-    return fingerprint([shown, _code_of(forwards)])
+    attributes = [
+        (key, _setting(value))
+        for each in modules.values()
+        for key, value in vars(each).items()
+        if key != "training" and not key.startswith("_")
+    ]
+    code, values = _read(dict.fromkeys(type(each).forward for each in modules.values()))
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+    settings = [(key, value) for key, value in attributes if value is not None]
+    return {"the model": fingerprint(repr([shown, code, settings, frozen])), **_prints_of(values, "the model")}
 
 
-def code_prints(model: str, step: Any, optimizers: Mapping[str, Any]) -> dict[str, str]:
-    """They can be compared only among the same `versions`. `optimizers` are the config's."""
-    settings = [[name, type(each).__name__, _numbers(*_settings_of(each))] for name, each in optimizers.items()]
-    given = [*step.args, *step.keywords.values()] if isinstance(step, functools.partial) else []
-    return {
-        "versions": f"{platform.python_version()} {torch.__version__}",
-        "model": model,
-        "step": fingerprint([_code_of([step]), _numbers(*given)]),
-        "optimizer": fingerprint(settings),
-    }
+def prints_of_step(step: Any) -> Prints:
+    code, values = _read([step])
+    if isinstance(step, functools.partial):
+        values |= {"arguments": step.args, **step.keywords}
+    elif not inspect.isroutine(step):
+        values |= _parts_named("self", step, words_in([step]))
+    versions = f"{platform.python_version()} {torch.__version__}"
+    return {_VERSIONS: versions, "the step's code": fingerprint(code), **_prints_of(values, "the step")}
 
 
-def _settings_of(optimizer: Any) -> list[Any]:
-    """Without its switches, to which torch adds when it loads state."""
-    return [each for each in getattr(optimizer, "defaults", {}).values() if not isinstance(each, bool)]
+def prints_of_updates(steppers: list[Stepper], schedulers: Collection[Any]) -> Prints:
+    """`schedulers` are the config's. Switches do not count, as torch adds some when it loads state."""
+    numbers = [
+        sorted((key, each) for key, each in group.items() if type(each) in (float, tuple))
+        for stepper in steppers
+        for group in stepper.settings_as_built
+    ]
+    schedules = [each.schedule for each in steppers if each.schedule]
+    ready_made = [each.built for each in schedules if any(each.scheduler is given for given in schedulers)]
+    kinds = [type(each.optimizer).__name__ for each in steppers]
+    return {"the optimizer": fingerprint(repr([kinds, numbers])), "the scheduler": fingerprint(ready_made)}
 
 
-def changed_code(before: Any, now: dict[str, str]) -> list[str]:
-    if not isinstance(before, dict) or before.get("versions") != now["versions"]:
-        return []
-    return [part for part in now if before.get(part) != now[part]]
+def changed_since(earlier: Iterable[Any], now: Prints) -> list[str]:
+    """What is as it never was. A callback may change a value, and a second call of `train` then finds it so."""
+    known = [each for each in earlier if isinstance(each, dict) and each.get(_VERSIONS) == now[_VERSIONS]]
+    return [
+        key
+        for key, value in now.items()
+        if (seen := {each[key] for each in known if key in each}) and value not in seen
+    ]
 
 
-def _code_of(values: Iterable[Any]) -> list[str]:
-    """With that of the user's functions which they name. Line numbers and comments do not count."""
-    functions = [each for value in values for each in functions_of(value) if is_users(each.__code__)]
-    described = []
+def _prints_of(values: dict[str, Any], reader: str) -> Prints:
+    settings = {name: _setting(value, whole=True) for name, value in values.items()}
+    return {f"{name}, which {reader} reads,": fingerprint(each) for name, each in settings.items() if each is not None}
+
+
+def _read(holders: Iterable[Any]) -> tuple[list[str], dict[str, Any]]:
+    """Their code, with that of the user's functions which they name; and the other values that they name."""
+    functions = [each for holder in holders for each in functions_of(holder) if is_users(each.__code__)]
+    code: list[str] = []
+    values: dict[str, Any] = {}
     for function in functions:
-        codes, named = list(with_inner(function.__code__)), list(_values_named_by(function))
-        described += [*map(_text_of, codes), _numbers(*named, *function.__defaults__ or ())]
-        called = dict.fromkeys(each for each in named if inspect.isfunction(each) and is_users(each.__code__))
-        functions += [each for each in called if each not in functions]
-    return described
+        code += [*map(_text_of, with_inner(function.__code__)), repr(_setting(function.__defaults__))]
+        for name, value in _values_named_by(function):
+            if inspect.isfunction(value) and is_users(value.__code__):
+                functions += [value] * (value not in functions)
+            else:
+                values |= _parts_named(name, value, words_in([function]))
+    return code, values
+
+
+def _parts_named(name: str, value: Any, words: set[str]) -> dict[str, Any]:
+    """Of a script's arguments, only those that the code reads."""
+    if inspect.isroutine(value) or isinstance(value, ModuleType | type | nn.Module):
+        return {name: value}
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    return {name: value} if parts is None else {f"{name}.{key}": parts[key] for key in sorted(words) if key in parts}
 
 
 def _text_of(code: CodeType) -> str:
+    """Without line numbers and comments."""
     constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in code.co_consts]
     return repr([code.co_code, code.co_names, [each for each in constants if not isinstance(each, CodeType)]])
 
 
-def _values_named_by(function: FunctionType) -> Iterator[Any]:
+def _values_named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Its globals and its closure, but not the variables that it sets itself."""
     steps = [step for code in with_inner(function.__code__) for step in dis.get_instructions(code)]
     stored = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
@@ -76,9 +116,20 @@ def _values_named_by(function: FunctionType) -> Iterator[Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It has no value yet.
             values[name] = cell.cell_contents
-    return (value for name, value in values.items() if name not in stored)
+    return ((name, value) for name, value in values.items() if name not in stored)
 
 
-def _numbers(*values: Any) -> str:
-    flat = [each for value in values for each in (value if type(value) is tuple else [value])]
-    return repr([each for each in flat if type(each) in (bool, int, float) and abs(each) < _LEAST_TIME])
+def _setting(value: Any, whole: bool = False) -> str | None:
+    """As text, if it is what people choose. With `whole`, a criterion or a library's function counts too."""
+    if type(value) in (bool, int, float):
+        is_clock = abs(value) >= _LEAST_TIME or (abs(value) > 1 and len(repr(value)) > _MOST_DIGITS)
+        return None if is_clock else repr(value)
+    if type(value) is str:
+        return value if _CHOICE.fullmatch(value) else None
+    if type(value) in (tuple, dict) and value:
+        parts = list(value.values() if isinstance(value, dict) else value)[:100]
+        return repr([_setting(each, whole) for each in parts if not isinstance(each, dict)])
+    if whole and isinstance(value, nn.Module):
+        public = {key: each for key, each in vars(value).items() if key != "training" and not key.startswith("_")}
+        return f"{type(value).__name__} {_setting(public)}"
+    return getattr(value, "__name__", None) if whole and inspect.isroutine(value) else None

@@ -7,8 +7,8 @@ from onward.config.sections import Config
 from onward.data.seeds import undisturbed
 from onward.errors import ConfigError
 
-_LOSS = re.compile(r"loss(?!less)")
-_NOT_A_LOSS = re.compile(r"(^|[^a-z])(neg|negative|minus|inv|inverse)([^a-z]|loss)|loss_?scale")
+_LOSS = re.compile(r"(?<![gf])loss(es)?(?![a-z])")
+_NOT_A_LOSS = re.compile(r"(^|[^a-z])(neg|negative|minus|inv|inverse|acc|accuracy)([^a-z]|loss|$)|loss_?scale")
 
 
 def direction_of(config: Config) -> str:

@@ -9,9 +9,11 @@ from torch import nn
 
 from onward.config.scalars import nearest
 from onward.errors import ConfigError
-from onward.train.users_code import words_in
+from onward.train.users_code import functions_of, words_in
 
 _HOOK_LIKE = re.compile(r"(on|before|after)_\w+")
+_MODELS_HOOK = re.compile(r"on_\w+|\w+_(epoch|step)_end")
+_STEPS_ELSEWHERE = ("val_step", "valid_step", "eval_step", "evaluation_step")
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _FRAMEWORKS = (*_LIGHTNING, "torch", "transformers")
 _LIGHTNING_STEPS = ("validation_step", "test_step")
@@ -27,7 +29,7 @@ _IN_ITS_PLACE = {
     r"on_(before|pre)_optimizer_step|(on_)?after_backward": "on_before_update",
     r"on_(after_)?optimizer_step|on_before_zero_grad": "on_after_update",
     r"on_validation_epoch_start": "on_validation_start",
-    r"on_validation_epoch_end|on_evaluate": "on_validation_end",
+    r"(on_)?validation_epoch_end|on_evaluate": "on_validation_end",
     r"on_(train_)?epoch_(start|begin)|before_epoch": "on_iteration_start, where ctx.epoch has changed",
     r"on_(train_)?epoch_end|after_epoch": "on_iteration_end, where ctx.epoch has changed",
     r"on_(save|load)_checkpoint": "state_dict and load_state_dict",
@@ -37,7 +39,7 @@ _IN_ITS_PLACE = {
 def check_callback(path: str, callback: Any, hooks: Collection[str], callers: Collection[Any]) -> None:
     """A method of any name is fine if the code of `callers` or of the callback calls it."""
     for name, method in _own_methods(callback):
-        if name not in hooks and _is_meant_as_hook(name, method, hooks) and name not in words_in([callback, *callers]):
+        if name not in hooks and _is_meant_as_hook(name, method, hooks) and not _is_called(name, [callback, *callers]):
             raise ConfigError(
                 f"{path}.{name} is no hook of Onward's, so it would never be called; use {_instead(name, hooks)}"
             )
@@ -59,7 +61,10 @@ def check_model(model: nn.Module, has_step: bool, hooks: Collection[str], caller
                 f"the model's {name} uses self.{min(services)}, which needs Lightning's Trainer; "
                 "return its values as a mapping, or keep that trainer with onward.integrations.lightning"
             )
-        if name.startswith("on_") and name not in words_in([*(each for _, each in _own_methods(model)), *callers]):
+        is_called = _is_called(name, [*(each for _, each in _own_methods(model)), *callers])
+        if name in _STEPS_ELSEWHERE and not is_called and not has_own(model, "validation_step"):
+            raise ConfigError(f"the model's {name} would never be called; name it validation_step")
+        if _MODELS_HOOK.fullmatch(name) and not is_called:
             raise ConfigError(
                 f"the model's {name} would never be called, as only callbacks have hooks; "
                 f"call it from an onward.Callback, in {name if name in hooks else _instead(name, hooks)}"
@@ -70,6 +75,11 @@ def has_own(model: nn.Module, method: str) -> bool:
     """Lightning gives each module steps that do nothing."""
     found = getattr(model, method, None)
     return found is not None and _package(found) not in _LIGHTNING
+
+
+def _is_called(name: str, callers: Collection[Any]) -> bool:
+    functions = (each for caller in callers for each in functions_of(caller))
+    return name in words_in(each for each in functions if each.__name__ != name)
 
 
 def _package(value: Any) -> str:

@@ -1,4 +1,7 @@
-"""`config.frozen_models` in a checkpoint: a hash of each as it was built, and the weights of one that has moved."""
+"""`config.frozen_models` in a checkpoint: a hash of each as it was built, and the weights of one that has moved.
+
+The buffers of a step that is a module are saved in the same way.
+"""
 
 from typing import Any
 
@@ -16,6 +19,16 @@ class FrozenModels:
         self.hashes = {name: hash_of((*each.parameters(), *each.buffers())) for name, each in modules.items()}
         self._as_built = {name: marks_of(each) for name, each in modules.items()}
         self._moved: set[str] = set()
+
+    def add_step(self, step: Any, model: nn.Module) -> None:
+        """A step that is a module may have buffers, such as a running centre. It may hold the model too."""
+        shared = set(model.modules())
+        for name, module in step.named_modules() if isinstance(step, nn.Module) else ():
+            if module not in shared and module._buffers:
+                buffers = nn.Module()  # Without the module's children.
+                buffers._buffers = module._buffers
+                self._modules = {**self._modules, f"<step>.{name}": buffers}
+                self._as_built[f"<step>.{name}"] = marks_of(buffers)
 
     def moved_weights(self) -> dict[str, Any]:
         """What this rank saves: rank 0 all that have moved, and another those that differ from them. A collective."""

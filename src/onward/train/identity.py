@@ -6,16 +6,15 @@ import sys
 from collections.abc import Generator
 from typing import Any
 
-from torch.utils.data import Subset
-
+from onward.checkpoint.sources import print_of_source
 from onward.config.describe import UNSAVED, describe
-from onward.data.feed import Batches
+from onward.data.feed import Batches, Feed
 from onward.data.fingerprints import fingerprint
 from onward.errors import RefusedError
 from onward.runs.attempts import Attempt
 from onward.runs.remote import HEARTBEAT
 from onward.train.carrying import overridden
-from onward.train.code_prints import changed_code
+from onward.train.code_prints import changed_since
 from onward.train.job import Job
 from onward.train.launch import Launch
 from onward.train.users_code import running_script, words_in
@@ -34,11 +33,11 @@ class Identity:
     """Make it before the job is restored, and check afterwards. Both are collectives."""
 
     def __init__(
-        self, job: Job, state: dict[str, Any], previous: Attempt | None, changes: dict[str, str], launch: Launch
+        self, job: Job, state: dict[str, Any], earlier: list[Attempt], changes: dict[str, str], launch: Launch
     ) -> None:
-        """`changes` are those of the config since the previous attempt."""
+        """`earlier` are the attempts that have trained, and `changes` those of the config since the last."""
         self._job, self._changes, self._launch, self._world = job, changes, launch, job.layout.world
-        self._record = record = previous.record if previous else {}
+        self._earlier, self._record = earlier, (record := earlier[-1].record if earlier else {})
         self._insists = job.ctx.config.job.resume == "must"
         self._owner = self._world.tell(self._other_owner())
         self._is_resplit = not self._insists and has_other_split(job, state["progress"])
@@ -66,23 +65,26 @@ class Identity:
         job, run_dir = self._job, self._job.ctx.run_dir
         if self._is_resplit and not has_new_data:
             return other_split(run_dir)
-        read = words_in([job.step.functions.source])
-        decisive = [
-            key for key in self._changes if _DECISIVE.fullmatch(key) or key in {f"vars.{each}" for each in read}
-        ]
-        setting = next((f"{key} ({self._changes[key]})" for key in decisive), None)
+        setting = next((f"{key} ({change})" for key, change in self._changes.items() if self._decides(key)), None)
         data = "the training data" if self.has_other_data and not has_new_data else None
-        code = next((f"the {part}" for part in changed_code(self._record.get("code"), job.code)), None)
+        known = (each.record.get(key) for each in self._earlier for key in ("code", "code_as_left"))
+        code = next(iter(changed_since(known, job.code)), None)
+        prints = {each.record.get("load_path_print") for each in self._earlier} - {None}
+        now = print_of_source(job.ctx.config.checkpoint.load_path)
+        start = "what checkpoint.load_path holds" if prints and now and now not in prints else None
         seeds = {self._record.get("script_seed"), self._launch.script_seed}
         seed = "the script's seed" if len(seeds) > 1 and None not in seeds else None
         if job.finished and setting:
+            end, longer = ("reached its length", "trainer.max_iter")
+            if job.plateau.ends_run(job.ctx.config):
+                end, longer = "stopped early", "trainer.early_stopping.patience"
             return (
-                f"{run_dir} has reached its length, so the change of {setting} would train nothing; "
-                f"{_ANOTHER_NAME}, or raise trainer.max_iter"
+                f"{run_dir} has {end}, so the change of {setting} would train nothing; "
+                f"{_ANOTHER_NAME}, or raise {longer}"
             )
         if self._insists:
             return None
-        if job.finished and (other := seed or data or code):
+        if job.finished and (other := seed or data or start or code):
             return f"{run_dir} is finished, and {other} has changed since; {_ANOTHER_NAME}, {_IF_THE_SAME}"
         is_named = (
             not overridden(sys.argv).isdisjoint({"job.name", "job.run_dir"}) and "job.run_dir" not in self._changes
@@ -91,26 +93,57 @@ class Identity:
             return f"{self._owner}, and {other} differs here; {_ANOTHER_NAME} or job.run_dir, {_IF_THE_SAME}"
         return None
 
+    def _decides(self, key: str) -> bool:
+        """Whether training depends on this setting."""
+        hooks, (section, _, rest) = self._job.hooks, key.partition(".")
+        if section == "vars":
+            return rest in words_in([self._job.step.functions.source])
+        if key.startswith("trainer.callbacks."):
+            return hooks.takes_part_in_updates(key.split(".")[2])
+        return bool(_DECISIVE.fullmatch(key))
+
 
 def other_split(run_dir: object) -> str:
     return (
-        f"the training and the validation data have both changed since {run_dir} saw them, "
-        "as after a split without a seed, so validation may score samples that were trained on; "
+        f"the data is split otherwise than in {run_dir}, as by a split without a seed, "
+        "so samples that were trained on may be scored; "
         f"seed the split and {_ANOTHER_NAME}, {_IF_THE_SAME}"
     )
 
 
-def has_other_split(job: Job, progress: dict[str, Any]) -> bool:
-    """Lazy calls and config files are seeded by Onward, so only ready-made data is in doubt. A collective."""
+def _may_be_unseeded(job: Job) -> bool:
+    """Onward seeds lazy calls and config files, but not a script. A collective."""
     ready_made = UNSAVED in repr(describe(job.ctx.config.dataloader_train, "dataloader_train"))
-    if not job.layout.world.tell(ready_made and (running_script() is not None or isinstance(job.feed.dataset, Subset))):
+    return job.layout.world.tell(ready_made and running_script() is not None)
+
+
+def note_test_data(job: Job) -> None:
+    """At the start of a run. One that validates has fingerprints of that data soon enough. A collective."""
+    if not job.evaluation_feeds["val"] and _may_be_unseeded(job):
+        job.first_test_batches = {name: _first_print(job, feed) for name, feed in job.evaluation_feeds["test"].items()}
+
+
+def has_other_split(job: Job, progress: dict[str, Any]) -> bool:
+    """A collective."""
+    if job.layout.world.tell(job.subset is not None and progress.get("subset") not in (None, job.subset)):
+        return True
+    if not _may_be_unseeded(job):
         return False
-    for kind, known in progress.get("scored_data", {}).get("known", {}).items():
-        for name, (*_, first_batch) in known.items():
-            if first_batch is not None and (feed := job.evaluation_feeds[kind].get(name)) is not None:
-                found = next(_prints(feed.validation_batches(1)), None)
-                return job.layout.world.tell(found not in (None, first_batch)) and _begins_otherwise(job, progress)
+    validated = progress.get("scored_data", {}).get("known", {}).get("val", {})
+    known = [(job.evaluation_feeds["val"].get(name), first) for name, (*_, first) in validated.items()]
+    known += [
+        (job.evaluation_feeds["test"].get(name), each) for name, each in progress.get("first_test_batches", {}).items()
+    ]
+    for feed, first_batch in known:
+        if feed is not None and first_batch is not None:
+            return _first_print(job, feed) not in (None, first_batch) and _begins_otherwise(job, progress)
     return False
+
+
+def _first_print(job: Job, feed: Feed) -> str | None:
+    with contextlib.closing(_prints(feed.validation_batches(1))) as prints:
+        found = next(prints, None)
+    return job.layout.world.tell(found)
 
 
 def _begins_otherwise(job: Job, progress: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from onward import telemetry
 from onward.checkpoint.format import Reader, Snapshot
 from onward.checkpoint.weights import Switches, own_name, parameters_of, weights_of
 from onward.config.sections import CheckpointConfig
+from onward.data.fingerprints import print_of_subset
 from onward.data.seeds import Purpose, plant, undisturbed
 from onward.errors import ConfigError
 from onward.optim.ema import Ema
@@ -28,7 +29,7 @@ from onward.train.building import (
     with_length,
 )
 from onward.train.callbacks import Hooks, check_models_hooks
-from onward.train.code_prints import code_prints, model_print
+from onward.train.code_prints import Prints, prints_of_model, prints_of_step, prints_of_updates
 from onward.train.context import Context
 from onward.train.feeds import build_feeds, feed_options, has_periods_in_epochs
 from onward.train.frozen import FrozenWeights, trained_names
@@ -107,8 +108,9 @@ class Job:
                 with undisturbed():
                     trial = context(model, build_frozen_models(config, device, model), {}, Logbook(layout, run_dir))
                 initialize_lazy_modules(trial, self.feed, trainer.get_batch)
-            self._model_print = model_print(model)
+            self.code = prints_of_model(model)
 
+        self.came_in_eval_mode = isinstance(config.model, nn.Module) and not config.model.training
         with telemetry.model_init():
             self.model, as_built = build_model(trainer, config, layout, when_built)
             plant(config.trainer.seed, Purpose.BUILD, 1)
@@ -138,13 +140,13 @@ class Job:
         steps = find_steps(config.step, graph, device)
         self.hooks = Hooks(callbacks, self.ctx, layout.run, steps.given)
         check_models_hooks(self.model, steps.given is not None, [steps.given, *callbacks.values()])
-        self.code = code_prints(
-            self._model_print,
-            getattr(self.model, "training_step", None) if steps.given is None else steps.given,
-            by_name(config.optimizer),
-        )
+        self._users_step = getattr(self.model, "training_step", None) if steps.given is None else steps.given
+        self.code |= prints_of_step(self._users_step) | prints_of_updates(steppers, by_name(config.scheduler).values())
+        self.frozen_models.add_step(steps.given, self.model)
         self.metrics, self.plateau, self.scored_data = Metrics(config.metrics, layout), Plateau(), ScoredData()
         count = self.sizes.micro_batches
+        self.subset = print_of_subset(self.feed.dataset)
+        self.first_test_batches: dict[str, str | None] = {}  # By loader, of a run whose split only they can show.
         self.resume_check = ResumeCheck(layout, count, self.feed)
         self.step = Step(
             self.ctx, steps, trainer.get_batch, layout, self.hooks, self.resume_check, count, self.metrics.inputs
@@ -182,6 +184,11 @@ class Job:
         for stepper in self.updater.steppers:
             stepper.close()
 
+    def code_as_left(self) -> Prints:
+        """What `code` would be for another job of the same objects."""
+        is_ready_made = isinstance(self.ctx.config.model, nn.Module)
+        return self.code | prints_of_step(self._users_step) | (prints_of_model(self.model) if is_ready_made else {})
+
     def data_identity(self) -> dict[str, Any]:
         size = self.sizes.global_batch or f"{self.sizes.micro_batches} micro-batches"
         return {**self.feed.identity(), "global batch": size, "trainer.seed": self.ctx.config.trainer.seed}
@@ -215,6 +222,11 @@ class Job:
                 "plateau": vars(self.plateau),
                 "data": self.data_identity(),
                 "first_batches": {"batch_size": self.feed.batch_size, "prints": self.resume_check.first_batches},
+                "subset": self.subset,
+                "first_test_batches": self.first_test_batches,
+                "in_eval_mode": dict.fromkeys(
+                    own_name(name) for name, each in self.model.named_modules() if not each.training
+                ),
                 "scored_data": self.scored_data.state_dict(),
                 "bad_samples": self.bad_samples.state_dict(),
             },

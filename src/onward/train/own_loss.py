@@ -49,9 +49,10 @@ class ModelsOwnLoss:
     def _sum_of_terms(self, values: dict[Any, Any]) -> Any:
         terms = {str(key): each for key, each in values.items() if "loss" in str(key) and isinstance(each, Tensor)}
         if len(terms) > 1 and tuple(terms) not in self._summable:
-            if doubt := _why_not_terms(terms):
+            others = {str(key): each for key, each in values.items() if str(key) not in terms and _may_be_loss(each)}
+            if doubt := _why_not_terms(terms, others):
                 raise ConfigError(
-                    f"the model gives several losses ({', '.join(terms)}), and {doubt}; "
+                    f"the model gives several losses ({', '.join(terms | others)}), and {doubt}; "
                     "return the one to train under 'loss', or give a config.step that does"
                 )
             if torch.is_grad_enabled():
@@ -59,8 +60,20 @@ class ModelsOwnLoss:
         return sum(terms.values()) if terms else None
 
 
-def _why_not_terms(losses: dict[str, Tensor]) -> str | None:
-    """Why they may be something else than the terms of one sum."""
+def _may_be_loss(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.ndim and value.requires_grad
+
+
+def _edges_behind(value: Tensor) -> set[tuple[Any, int]]:
+    return {(value.grad_fn, value.output_nr), *(edge for node in nodes_behind([value]) for edge in node.next_functions)}
+
+
+def _why_not_terms(losses: dict[str, Tensor], others: dict[str, Tensor]) -> str | None:
+    """Why they may be something else than the terms of one sum. `others` are numbers under other names."""
+    for name, value in others.items():
+        behind = _edges_behind(value)
+        if sum((each.grad_fn, each.output_nr) in behind for each in losses.values()) > 1:
+            return f"{name} is computed from them"
     if whole := next(filter(_WHOLE.search, map(str.lower, losses)), None):
         return f"{whole} may hold the others"
     if not any(each.requires_grad for each in losses.values()):
@@ -68,8 +81,7 @@ def _why_not_terms(losses: dict[str, Tensor]) -> str | None:
     for name, loss in losses.items():
         if not loss.requires_grad and loss.any():
             return f"{name} is detached, so it may be part of another"
-        behind = {edge for node in nodes_behind([loss]) for edge in node.next_functions}
-        behind.add((loss.grad_fn, loss.output_nr))
+        behind = _edges_behind(loss)
         for other, part in losses.items():
             if other != name and part.grad_fn and (part.grad_fn, part.output_nr) in behind:
                 return f"{name} is computed from {other}"

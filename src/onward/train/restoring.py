@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.checkpoint.tree import on_device
-from onward.checkpoint.weights import Fit, fit_weights, load_weights
+from onward.checkpoint.weights import Fit, fit_weights, load_weights, own_name
 from onward.config.checks import PARTS
 from onward.config.sections import CheckpointConfig
 from onward.errors import RefusedError, some_of
@@ -121,6 +121,7 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
     fit = _restore_weights(job, state, choice, notes)
     if "data" in parts:
         job.feed.load_state_dict(state["data"])
+        job.first_test_batches = state["progress"].get("first_test_batches", {})
         if (first := state["progress"].get("first_batches")) and first["batch_size"] == job.feed.batch_size:
             job.resume_check.first_batches = first["prints"]
         job.bad_samples.load_state_dict(state["progress"].get("bad_samples", []))
@@ -132,6 +133,8 @@ def _restore(job: Job, state: dict[str, Any], measured: dict[str, float], choice
         job.logbook.restore(progress, measured if not notes and "model" in parts else {})
         job.plateau = Plateau(**progress["plateau"])
         job.scored_data.load_state_dict(progress.get("scored_data") or job.scored_data.state_dict())
+        for name, module in job.model.named_modules() if job.came_in_eval_mode and "in_eval_mode" in progress else ():
+            module.training = own_name(name) not in progress["in_eval_mode"]  # `eval()` has wiped those out.
         job.updater.guard.load_state_dict(progress["skips"])
         if state["scaler"]:
             job.updater.scaler.load_state_dict(state["scaler"])

@@ -75,7 +75,7 @@ def resume(job: Job, checkpoint: Checkpoint, site: Site, launch: Launch) -> None
         )
         job.frozen.pins = pins_of(state)
         base = base_weights(job, job.frozen.bases, job.frozen.pins, site.connect)
-        identity = Identity(job, state, previous, changes, launch)
+        identity = Identity(job, state, [each for each in claim.earlier if each.has_trained], changes, launch)
         restore(job, state, checkpoint.metrics, choice, base)
         job.frozen.limit_to(state["frozen"])
     check_frozen_models(job, state, choice)
@@ -114,7 +114,9 @@ def _owe_new_scores(job: Job, changes: dict[str, str]) -> None:
             return True
         feeds = job.evaluation_feeds[kind].items() if kind in job.scored_data.known else ()
         found = {name: read_through(feed, job.limit_of(kind), job.layout) for name, feed in feeds}
-        return bool(found) and job.scored_data.differs(kind, found)
+        known = job.scored_data.known.get(kind, {})
+        is_recut = any(name in known and each.batches != known[name].batches for name, each in found.items())
+        return bool(found) and (is_recut or job.scored_data.differs(kind, found))
 
     validations.owed |= validations.last_iteration != job.ctx.iteration or is_stale("val")
     if validations.tested_at == job.ctx.iteration and is_stale("test"):

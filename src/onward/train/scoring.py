@@ -14,7 +14,6 @@ from onward.errors import ConfigError, RefusedError
 from onward.parallel.choice import make_layout
 from onward.parallel.world import join
 from onward.runs.attempts import Attempt
-from onward.runs.bucket import is_url
 from onward.runs.checkpoints import list_checkpoints
 from onward.runs.opening import open_run
 from onward.train.carrying import recorded_config, settle
@@ -28,7 +27,7 @@ from onward.train.signals import StopSignals
 from onward.train.site import Connection, find_last_run
 from onward.train.stopping import Stopper
 from onward.train.validation import evaluate
-from onward.train.warm_start import base_weights, bases_of, pins_of
+from onward.train.warm_start import base_weights, bases_of, had_source, pins_of
 
 if TYPE_CHECKING:
     from onward.train.trainer import Trainer
@@ -120,5 +119,4 @@ def _began_from(attempt: Attempt, given: str) -> bool:
     if then is None or (place := Path(given).expanduser().resolve()).is_relative_to(attempt.path.parents[1].resolve()):
         return False
     then_place = Path(attempt.record.get("directory", ""), Path(then).expanduser())
-    has_moved = then_place.name == place.name and not then_place.exists() and not is_url(then)
-    return bool(then == given or then_place.resolve() == place or has_moved)
+    return bool(then == given or then_place.resolve() == place or had_source(attempt, given))

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.errors import ConfigError
 from onward.train.context import Context
 from onward.train.graphs import nodes_behind
+from onward.train.parts import by_name
 
 _TAKE_TURNS = "for networks that take turns, return each one's loss on iterations of its own"
 
@@ -19,18 +21,22 @@ class StepWatch:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
+        self._schedulers = [each for each in by_name(ctx.config.scheduler).values() if isinstance(each, LRScheduler)]
         self.accumulating = False  # Earlier micro-batches have left their gradients.
         self._witnesses: list[tuple[Tensor, Tensor, int]] = []
 
     def __enter__(self) -> None:
         self._backward, torch.autograd.backward = torch.autograd.backward, self._checked_backward
         self._hook = register_optimizer_step_pre_hook(self._check_update)
+        self._places = [each.last_epoch for each in self._schedulers] if self._schedulers else None
         if self.accumulating:
             self._witnesses = [each for optimizer in self._ctx.optimizers.values() for each in _a_gradient(optimizer)]
 
     def __exit__(self, kind: object, *_: object) -> None:
         torch.autograd.backward = self._backward
         self._hook.remove()
+        if self._places and kind is None and self._places != [each.last_epoch for each in self._schedulers]:
+            raise ConfigError("the step calls scheduler.step(), which Onward does too; take that out of it")
         witnesses, self._witnesses = self._witnesses, []
         if kind is None and any(weight.grad is not grad or grad._version != then for weight, grad, then in witnesses):
             raise ConfigError(

@@ -5,6 +5,7 @@ import statistics
 import time
 
 import torch
+from torch import nn
 
 from onward import telemetry
 from onward.data.feed import Feed
@@ -31,10 +32,10 @@ def evaluate(job: Job, kind: str) -> Scores | None:
     tallies = {name: Tally(job.layout) for name in job.evaluation_feeds[kind] if looks}
     with telemetry.validation_loop() if kind == "val" else telemetry.testing_loop(), job.averaged():
         job.layout.before_validation()
-        undo = job.hooks.remember()
+        undo, step = job.hooks.remember(), job.step.functions.given
         with job.evaluating():
             job.hooks.fire(f"on_{_WORDS[kind]}_start")
-            buffers = KeptBuffers(job.model.modules())
+            buffers = KeptBuffers({*job.model.modules(), *(step.modules() if isinstance(step, nn.Module) else ())})
             scores = _scores(job, kind, tallies)
             restore_buffers = buffers.undo()
         if scores is None:

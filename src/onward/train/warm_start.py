@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from onward import telemetry
-from onward.checkpoint.sources import read_source
+from onward.checkpoint.sources import print_of_source, read_source
 from onward.errors import RefusedError
+from onward.runs.attempts import Attempt
 from onward.runs.bucket import Bucket, is_url
 from onward.runs.checkpoints import Checkpoint
 from onward.train.job import Job
@@ -71,6 +72,11 @@ def _absolute(source: str) -> str:
     return source if is_url(source) else str(Path(source).expanduser().absolute())
 
 
+def had_source(attempt: Attempt, load_path: str) -> bool:
+    """Whether the attempt's `load_path` held what this one does."""
+    return (then := attempt.record.get("load_path_print")) is not None and then == print_of_source(load_path)
+
+
 def bases_for_resume(site: Site, checkpoint: Checkpoint, state: dict[str, Any], is_new: bool) -> list[str]:
     """The sources that the run began from. Its `load_path` may have moved since, but may not be another."""
     bases, given = state.get("bases", []), site.config.checkpoint.load_path
@@ -80,7 +86,7 @@ def bases_for_resume(site: Site, checkpoint: Checkpoint, state: dict[str, Any], 
     if not is_url(source) and Path(source).resolve() in (run.resolve(), checkpoint.path.resolve()):
         return list(bases)
     is_needed = bool(state["frozen"]) and not Path(source).is_relative_to(run)  # Its hashes are checked.
-    has_moved = bases and Path(bases[-1]).name == Path(source).name and not Path(bases[-1]).exists()
+    has_moved = any(had_source(each, given) for each in site.claim.earlier)
     if is_new and not (bases and (source == bases[-1] or is_needed or has_moved)):
         raise RefusedError(
             f"checkpoint.load_path={given} would do nothing, as {run} goes on from its own checkpoint of iteration "
