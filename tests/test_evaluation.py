@@ -100,7 +100,7 @@ def test_early_stopping_survives_restarts_and_more_patience_goes_on():
 
 
 def test_a_monitor_that_is_never_logged_gets_one_line():
-    monitor = "checkpoint.monitor=val_losss"
+    monitor = "checkpoint.monitor=val_a_loss"
     result = command("run", write_job(), monitor, "trainer.early_stopping=true")
     assert (result.code, result.err.endswith("choose val_loss\n"), Path("job").exists()) == (2, True, False)
     result = command("run", "job.py", monitor, "trainer.early_stopping=true", "trainer.skip_first_validation=true")

@@ -52,9 +52,9 @@ def test_a_metric_states_its_direction(metric, mode):
 @pytest.mark.parametrize("validates", [True, False])
 def test_a_monitor_that_validation_does_not_give_is_refused(validates, tmp_path):
     config = job()
-    config.checkpoint.monitor = "val_losss"
+    config.checkpoint.monitor = "val_lm_loss"
     config.dataloader_val = config.dataloader_val if validates else None
-    with pytest.raises(ConfigError, match="choose val_loss" if validates else "give a dataloader_val"):
+    with pytest.raises(ConfigError, match="choose .*val_loss" if validates else "give a dataloader_val"):
         train(config)
     assert not (tmp_path / "job").exists()
 

@@ -41,7 +41,7 @@ class Identity:
         self._insists = job.ctx.config.job.resume == "must"
         self._owner = self._world.tell(self._other_owner())
         self._is_resplit = not self._insists and has_other_split(job, state["progress"])
-        was_finished = record.get("end_reason") == "finished"
+        was_finished = self._was_finished = record.get("end_reason") == "finished"
         regrouped = any(key.endswith("num_workers") for key in changes)  # That decides a stream's order.
         may_be_steered = any(map(job.hooks.listens_to, ("on_attempt_start", "on_iteration_start")))
         looks = self._owner is not None or (was_finished and not may_be_steered)
@@ -84,7 +84,7 @@ class Identity:
             )
         if self._insists:
             return None
-        if job.finished and (other := seed or data or start or code):
+        if job.finished and self._was_finished and (other := seed or data or start or code):
             return f"{run_dir} is finished, and {other} has changed since; {_ANOTHER_NAME}, {_IF_THE_SAME}"
         is_named = (
             not overridden(sys.argv).isdisjoint({"job.name", "job.run_dir"}) and "job.run_dir" not in self._changes
