@@ -111,7 +111,7 @@ def test_a_killed_supervisor_leaves_nothing_behind():
         return [int(each) for each in Path(f"/proc/{process}/task/{process}/children").read_text().split()]
 
     others = [*children(supervisor.pid), *children(ranks[0]), *children(ranks[1])]
-    assert len(others) == 5  # What forks the ranks; and for each, a worker and a watchdog.
+    assert len(others) == 6  # What forks the ranks, what cleans up; and for each rank, a worker and a watchdog.
     os.killpg(supervisor.pid, signal.SIGKILL)
     assert_nothing_is_left([*ranks, *others])
     finish(supervisor)

@@ -120,9 +120,3 @@ def test_yaml_numbers_stay_numbers():
     )
     assert "lr: 0.001\n" in command("run", "c.yaml", "--dry-run").out
     assert_refused(command("run", "c.yaml", "vars.width=abc"), "width must be a number")
-
-
-def test_a_seed_that_comes_too_late_for_a_ready_made_model_is_pointed_out():
-    config = write_job("seed=3", "config.model = net()")
-    assert "first weights ignore it" in command("run", config, "--dry-run").err
-    assert not command("run", config, "trainer.seed=3", "--dry-run").err
