@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from test_datasets import Damaged, OwnsItsNoise, seed_in_worker
-from test_streams import Buffered, recording
+from data_jobs import Buffered, Damaged, OwnsItsNoise, recording, seed_in_worker
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from onward import Trainer

@@ -65,6 +65,26 @@ COUNTED = {
     ),
     "time first": (DataLoader(ragged(), 4, collate_fn=pad_sequence), lambda batch: batch[0].mean(), ALL),
     "joined": (DataLoader(ragged(), 4, collate_fn=torch.cat), lambda batch: batch.unique().mean(), ALL),
+    "listed": (
+        DataLoader([(each, 0) for each in ragged()], 4, collate_fn=lambda samples: tuple(zip(*samples, strict=True))),
+        lambda batch: sum(each[0] for each in batch[0]) / len(batch[0]),
+        ALL,
+    ),
+    "listed vectors": (
+        DataLoader(VALUES[:, None].repeat(1, 3), 4, collate_fn=list),
+        lambda batch: sum(batch)[0] / len(batch),
+        ALL,
+    ),
+    "nested": (
+        DataLoader(ragged(), 4, collate_fn=lambda each: torch.nested.nested_tensor(each, layout=torch.jagged)),
+        lambda batch: batch.values().unique().mean(),
+        ALL,
+    ),
+    "with extras": (
+        [{"x": each, "y": each, "boxes": torch.ones(int(each[0]))} for each in VALUES.split(4)],
+        lambda batch: batch["x"].mean(),
+        ALL,
+    ),
     "objects": ([Box("a", each) for each in VALUES.split(4)], lambda box: box.values.mean(), ALL),
     "texts": ([["a"] * 3, ["bbbbb"]], lambda texts: len(texts[0]), 2),
 }

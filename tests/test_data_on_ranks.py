@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
+from data_jobs import Buffered
 from helpers import CHILDRENS_PATH, finish, start_python
-from test_streams import Buffered
 
 
 @pytest.fixture(scope="module")

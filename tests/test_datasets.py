@@ -3,35 +3,26 @@
 import itertools
 import multiprocessing
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from data_jobs import (
+    Damaged,
+    OwnsItsNoise,
+    Staged,
+    Told,
+    plain_loop,
+    recording,
+    seed_in_worker,
+    seen_with,
+    verdicts,
+)
 from helpers import train, train_to_the_end
-from test_streams import plain_loop, recording, seen_with, verdicts
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 from onward import Callback, OnwardError, RefusedError
-
-
-class Staged(data.Dataset):
-    stage = 0
-
-    def __init__(self, length=6):
-        self.length = length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return 100 * self.stage + index
-
-
-class Told(Staged):
-    def set_epoch(self, epoch):
-        self.stage = epoch
 
 
 class ToldInSharedMemory(Staged):
@@ -101,6 +92,32 @@ def test_workers_see_a_callbacks_change_when_those_of_a_plain_loop_would(options
     assert seen_under(make, 9, *stops) == expected
 
 
+def test_what_a_callback_sets_up_for_an_attempt_reaches_its_workers():
+    class SetsUp(Callback):
+        def on_attempt_start(self, ctx):
+            loader.dataset.stage = attempt
+
+    seen = {}
+    for attempt in (1, 2):  # noqa: B007
+        loader = DataLoader(Staged(), 2, num_workers=1)
+        config = recording(seen, loader, 2, 1)
+        config.trainer.callbacks["sets_up"] = SetsUp()
+        train(config)
+    assert seen == {0: [100, 101], 1: [202, 203]}
+
+
+def test_spawned_workers_follow_the_epoch_and_repeat_no_noise():
+    def loader():
+        dataset = data.StackDataset(Told(), NOISY["numpy"]())
+        return DataLoader(dataset, 3, num_workers=1, persistent_workers=True, collate_fn=torch.tensor, **context)
+
+    context = {"multiprocessing_context": "spawn"}
+    spawned = seen_with(loader, 4)
+    context = {}
+    assert spawned == seen_with(loader, 4, name="forked")
+    assert [stage // 100 for stage, _ in flat(spawned)] == [0] * 6 + [1] * 6
+
+
 def test_a_dataset_that_changes_its_length_is_refused():
     class Growing(Staged):
         def set_epoch(self, epoch):
@@ -150,20 +167,6 @@ def test_weights_apply_from_the_epochs_start(workers, stops):
 SHARED = np.random.default_rng(0)
 
 
-class OwnsItsNoise(data.Dataset):
-    def __init__(self, generator=None):
-        self.transforms = [{"generator": generator}]
-
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        generator = self.transforms[0]["generator"]
-        if isinstance(generator, torch.Generator):
-            return torch.rand((), dtype=torch.float64, generator=generator)
-        return generator.random()
-
-
 class MakesItsGeneratorLate(OwnsItsNoise):
     generator = None
 
@@ -175,11 +178,6 @@ class MakesItsGeneratorLate(OwnsItsNoise):
 class UsesAVariable(OwnsItsNoise):
     def __getitem__(self, index):
         return SHARED.random()
-
-
-def seed_in_worker(worker):
-    info = data.get_worker_info()
-    info.dataset.transforms[0]["generator"] = np.random.default_rng(info.seed)
 
 
 NOISY = {
@@ -234,20 +232,6 @@ def test_a_generator_that_only_sets_the_dataset_up_is_left_to_that(workers):
         return DataLoader(Permuted(random.Random(1)), 2, num_workers=workers)
 
     assert seen_with(loader, 6, 2) == plain_loop(loader(), 6)
-
-
-class Damaged(data.Dataset):
-    def __init__(self, *bad):
-        self.bad, self.generator = bad, random.Random(0)
-
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        if index in self.bad:
-            random.random()
-            Path("missing").read_bytes()
-        return index + (random.random() + torch.rand(()).item() + self.generator.random()) / 3
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -109,7 +109,8 @@ def test_a_planted_fault_gets_its_diagnosis(fault):
 def test_a_stream_is_interrupted_in_its_steady_state(trusted, words):
     """This one's state is sound for its first 20 samples."""
     Path("job.py").write_text(
-        "from test_streams import *\nconfig = recording({}, DataLoader(Chunked(200), 1), 1000)\n"
+        "from data_jobs import *\nfrom jobs import DataLoader\n"
+        "config = recording({}, DataLoader(Chunked(200), 1), 1000)\n"
         "config.step = lambda model, batch: model(batch.float()).sum()"
     )
     result = command("drill", "job.py", f"trainer.trust_stream_state={trusted}")

@@ -1,60 +1,17 @@
 """Iterable datasets: when they are read, and how they resume."""
 
-import itertools
 import random
 import threading
 
 import pytest
 import torch
-from helpers import report, state_of, train, train_to_the_end
-from jobs import StopAt
+from data_jobs import Buffered, Chunked, Numbers, plain_loop, recording, seen_with, verdicts
+from helpers import state_of, train
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
-from onward import Callback, Config
+from onward import Callback
 from onward import LazyCall as L
-
-
-class Numbers(IterableDataset):
-    """Each worker has its share of `range(length)`, and `position` is all its state."""
-
-    position = epoch = 0
-
-    def __init__(self, length=40):
-        self.length, self.read = length, []
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def numbers(self):
-        info = get_worker_info()
-        for number in range(*(info.id, self.length, info.num_workers) if info else [self.length])[self.position :]:
-            self.position += 1
-            self.read.append(number)
-            yield number + 100 * self.epoch
-
-    def __iter__(self):
-        yield from self.numbers()
-        self.position = 0
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
-class Buffered(Numbers):
-    """Its state lacks its shuffle buffer."""
-
-    def __iter__(self):
-        buffer = []
-        for number in self.numbers():
-            buffer.append(number)
-            if len(buffer) == 5:
-                yield buffer.pop(number * 7 % 5)
-        yield from buffer
-        self.position = 0
 
 
 class Locked(Buffered):
@@ -96,42 +53,6 @@ class HasItsOwnGenerator(IterableDataset):
         return (self.generator.random() for _ in range(14))
 
 
-def plain_loop(loader, count):
-    def epochs():
-        for epoch in itertools.count():
-            getattr(loader.dataset, "set_epoch", lambda _: None)(epoch)
-            yield from loader
-
-    return [batch.tolist() for batch in itertools.islice(epochs(), count)]
-
-
-def recording(seen, loader, max_iter, *stops, name="job", **trainer):
-    def step(model, batch, ctx):
-        seen[ctx.iteration] = batch.tolist()
-        return model.weight.sum()
-
-    return Config(
-        model=L(nn.Linear)(in_features=1, out_features=1),
-        step=step,
-        optimizer=L(torch.optim.SGD)(lr=0.1),
-        dataloader_train=loader,
-        job={"run_dir": name},
-        checkpoint={"early_sanity_check": -1},
-        trainer={"max_iter": max_iter, "device": "cpu", "callbacks": {"stop": StopAt(*stops)}, **trainer},
-        telemetry={"flops_per_sample": 1.0},
-    )
-
-
-def seen_with(make_loader, max_iter, *stops, **trainer):
-    seen = {}
-    train_to_the_end(lambda _: recording(seen, make_loader(), max_iter, *stops, **trainer))
-    return list(seen.values())
-
-
-def verdicts():
-    return [each["resume_check"] for each in report("job")["attempts"][1:]]
-
-
 @pytest.mark.parametrize(
     ("dataset", "workers"), [(Buffered, 0), (Buffered, 2), (Locked, 0), (Uncopyable, 0), (Noisy, 0)]
 )
@@ -142,29 +63,6 @@ def test_a_state_that_leaves_something_out_is_replayed(dataset, workers, capsys)
     assert seen_with(loader, 50, 7, 19, 20, 45) == plain_loop(loader(), 50)
     assert verdicts() == ["same"] * 4
     assert "replaying dataloader_train up to batch 7 of epoch 0, since" in capsys.readouterr().err
-
-
-class Chunked(Buffered):
-    """Its state is that of its last chunk's start. What follows a load is wrong, but agrees with each later state."""
-
-    start = given = 0
-
-    def __iter__(self):
-        self.position, skipped, self.given = self.start, self.given, 0
-        for count, number in enumerate(super().__iter__(), 1):
-            self.given = count
-            if count == 20:
-                self.start, self.given = self.position, 0
-            elif count > 20:
-                self.given -= 20
-            if count > skipped:
-                yield number
-
-    def state_dict(self):
-        return {"start": self.start, "given": self.given}
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 @pytest.mark.parametrize(("dataset", "workers"), [(Chunked, 0), (Chunked, 2), (Numbers, 2)])

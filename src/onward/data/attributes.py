@@ -97,6 +97,8 @@ def _variables(function: Any) -> dict[str, Any]:
     codes = [function.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+        if "site-packages" in code.co_filename:  # A library's variables serve more than this dataset.
+            break
         found |= {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -142,20 +144,32 @@ class Settings:
     def differ_from(self, then: dict[str, Any]) -> bool:
         return any(not _same(then.get(each.path, _ABSENT), each.value) for each in self._found())
 
+    def begin_attempt(self) -> None:
+        """What callbacks have set by now, such as a path on this machine, counts as built."""
+        self._as_built = self.now()
+
     def to_save(self, then: dict[str, Any]) -> dict[str, Any]:
-        """Those that the next attempt could not tell from the object."""
+        """Those that the next attempt could not tell from the object, and which of them have changed since."""
         now = {each.path: each.value for each in self._found()}
-        return {
-            path: value
-            for path, value in then.items()
-            if not (_same(value, self._as_built.get(path, _ABSENT)) and _same(value, now.get(path, _ABSENT)))
-        }
+        changed = [path for path in then if not _same(then[path], now.get(path, _ABSENT))]
+        set_earlier = [path for path in then if not _same(then[path], self._as_built.get(path, _ABSENT))]
+        return {"values": {path: then[path] for path in (*changed, *set_earlier)}, "changed": changed}
 
     @contextlib.contextmanager
     def as_saved(self, saved: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-        """Gives all that are in force meanwhile. Those that the block itself changes stay changed."""
-        then = {} if saved is None else self._as_built | saved
-        swapped = [each for each in self._found() if each.path in then and not _same(then[each.path], each.value)]
+        """Holds back what has changed since, before the save or in this attempt. Gives all that are then in force.
+
+        Those that the block itself changes stay changed.
+        """
+        then = {} if saved is None else self._as_built | saved["values"]
+        changed = set(saved["changed"] if saved else ())
+        swapped = [
+            each
+            for each in (self._found() if then else ())
+            if each.path in then
+            and not _same(then[each.path], each.value)
+            and (each.path in changed or not _same(self._as_built.get(each.path, _ABSENT), each.value))
+        ]
         holders: list[Any] = [each.holder for each in swapped]
         for each, holder in zip(swapped, holders, strict=True):
             holder[each.key] = _copied(then[each.path])

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from onward.data.batches import MicroBatch
 from onward.data.fingerprints import PLAIN
+from onward.data.orders import length_of
 
 _MOST_DEPTH = 6
 
@@ -20,7 +22,10 @@ class _Part(NamedTuple):
 
 def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[_Part]:
     """The arrays and lists in a batch or a sample."""
-    if isinstance(shape := getattr(value, "shape", None), tuple):
+    if isinstance(value, Tensor) and value.is_nested:
+        yield _Part(path, (value.size(0),), True)
+        return
+    if not isinstance(value, list | tuple | Mapping) and isinstance(shape := getattr(value, "shape", None), tuple):
         if shape:
             yield _Part(path, tuple(shape), True)
         return
@@ -36,8 +41,8 @@ def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[_Part]:
         children = [item for each in (state if isinstance(state, tuple) else [state]) for item in (each or {}).items()]
     for key, child in children:
         yield from _parts(child, f"{path}[{key!r}]", depth + 1)
-    if not isinstance(value, Mapping) and hasattr(type(value), "__len__"):
-        yield _Part(path, (len(value),), False)
+    if not isinstance(value, Mapping) and (length := length_of(value)) is not None:
+        yield _Part(path, (length,), False)
 
 
 def counted(data: Any) -> MicroBatch:
@@ -47,8 +52,11 @@ def counted(data: Any) -> MicroBatch:
     if not (parts := list(_parts(data))):
         doubt = None if isinstance(data, Mapping) else f"it is a {type(data).__name__} with no tensor and no length"
         return MicroBatch(data, 1, doubt=doubt)
-    first = next((each for each in parts if each.is_array and each.shape[0]), parts[0])
-    return MicroBatch(data, first.shape[0], lengths=_lengths(parts) if len(parts) > 1 else None)
+    arrays = [each for each in parts if each.is_array and each.shape[0]]
+    count = (arrays or parts)[0].shape[0]
+    if 2 * sum(each.shape[0] == count for each in arrays) > len(arrays):  # The others hold something else.
+        parts = [each for each in parts if each.shape[0] == count or not each.is_array]
+    return MicroBatch(data, count, lengths={each.path: each.shape[0] for each in parts})
 
 
 def collated(samples: Any, count: int, collate: Any) -> MicroBatch:
@@ -78,18 +86,16 @@ def _of_samples(data: Any, samples: Sequence[Any], count: int) -> MicroBatch:
     totals = {sum(map(math.prod, shapes)) for shapes in zip(*given, strict=False)}
     if any(math.prod(shape) in totals for shape in arrays):  # They are joined end to end.
         return MicroBatch(data, count)
-    rows = {shape[0] for shape in arrays}
-    row_shapes = {(), *(shape for shapes in given for shape in shapes)}
-    if len(rows) == 1 and min(rows) < count and any(shape[1:] in row_shapes for shape in arrays):  # Stacked, but fewer.
+    rows, own_shapes = {shape[0] for shape in arrays}, {shape for shapes in given for shape in shapes}
+    is_stacked = any(shape[1:] in own_shapes or not (shape[1:] or shape in own_shapes) for shape in arrays)
+    if is_stacked and len(rows) == 1 and min(rows) < count:
         return MicroBatch(data, min(rows))
-    if any(count in shape[1:2] for shape in arrays):  # Time comes first.
+    if any(each.shape[each.is_array :][:1] == (count,) for each in parts):  # They are listed, or time comes first.
         return MicroBatch(data, count)
-    return MicroBatch(data, count, lengths=_lengths(parts))
-
-
-def _lengths(parts: list[_Part]) -> dict[str, int]:
     lengths = {each.path: each.shape[0] for each in parts}
-    return lengths | {f"{each.path}.T": each.shape[1] for each in parts if each.shape[1:] and len(parts) == 1}
+    if len(parts) == len(arrays) == 1 and arrays[0][1:]:  # Either may be that of the samples.
+        lengths[f"{parts[0].path}[0]"] = arrays[0][1]
+    return MicroBatch(data, count, lengths=lengths)
 
 
 class CountCheck:
@@ -111,6 +117,8 @@ class CountCheck:
         if first.lengths is None or batch.lengths is None:
             return batch._replace(doubt=f"some batches of {self._name} have no part with a row for each sample")
         samples, lengths = first.samples, first.lengths
+        if batch.lengths == lengths:
+            return batch
         for path, now in batch.lengths.items():
             if (then := lengths.get(path, now)) != now and now * samples != then * batch.samples:
                 return batch._replace(

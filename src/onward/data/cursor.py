@@ -46,10 +46,10 @@ class Cursor:
                 self._end_epoch()
         return items, epochs
 
-    def look_ahead(self) -> None:
+    def look_ahead(self, count: int = 1) -> None:
         """Moves on to the next epoch if this one has no more items, without beginning it."""
         if self.offset:
-            self._fill(1)
+            self._fill(count)
             if not self._ahead:
                 self._end_epoch()
 

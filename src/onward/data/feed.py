@@ -70,10 +70,16 @@ class Feed(ABC):
         """
         with closing(self._training_batches(first_number, per_iteration)) as batches:
             while True:
-                self.look_ahead()
+                self._begin_iteration()
                 self._epoch_of_iteration = self.epoch
                 for _ in range(per_iteration):
                     yield next(batches)
+
+    def begin_attempt(self) -> None:  # noqa: B027
+        """Once the callbacks have set the attempt up."""
+
+    def _begin_iteration(self) -> None:
+        self.look_ahead()
 
     @abstractmethod
     def _training_batches(self, first_number: int, per_iteration: int) -> Batches: ...

@@ -92,6 +92,8 @@ class Fetcher(Dataset[Any]):
         return batch._replace(left_out=left_out) if left_out else batch
 
     def _draw(self, number: int, part: int, action: Any, *arguments: Any) -> Any:
+        if self.generators.are_left_alone:
+            return action(*arguments)
         return self.generators.draw(lambda: action(*arguments), self._seed, self._purpose.value, number, part)
 
     def _put_together(self, samples: Any, count: int) -> MicroBatch:

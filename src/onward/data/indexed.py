@@ -93,10 +93,17 @@ class IndexedFeed(Feed):
         if epoch or offset:
             self._training.generators.load_state_dict(state.get("generators"))
 
-    def look_ahead(self) -> None:
-        if not self._in_flight:
-            self._cursor.look_ahead()
+    def begin_attempt(self) -> None:
+        self._settings.begin_attempt()
+        self._order.begin_attempt()
+
+    def look_ahead(self, count: int = 1) -> None:
+        if self._order.can_change and not self._in_flight:  # Or else the position has seen to it.
+            self._cursor.look_ahead(count)
             self._move_to(self._turn([]))
+
+    def _begin_iteration(self) -> None:
+        self.look_ahead((self.batch_size or 1) * self._share.size)  # One draw is quicker than two.
 
     def _turn(self, items: list[Any]) -> _Turn:
         return _Turn(items, self._cursor.epoch, self._cursor.offset, self._cursor.is_early)
@@ -134,7 +141,9 @@ class IndexedFeed(Feed):
                 if self._training.followers:
                     ticket = ticket._replace(epochs=epochs[own] * (len(ticket.indices) // size))
                 yield ticket
-                if self._in_flight:  # Workers ask for the next ticket before this one's batch is handed out.
+                if (
+                    self._in_flight and self._order.can_change
+                ):  # Workers ask for the next ticket before this one's batch is handed out.
                     cursor.look_ahead()
                     self._in_flight[-1] = self._turn(items)
 
@@ -165,9 +174,8 @@ class IndexedFeed(Feed):
         has_ended = False
         try:
             # A dataset may keep its epoch in shared memory, so no two workers may be in different ones.
-            for _, group in itertools.groupby(
-                itertools.chain([first], tickets), key=lambda each: {*(each.epochs or ())}
-            ):
+            tickets = itertools.chain([first], tickets)
+            for _, group in itertools.groupby(tickets, key=lambda each: set(each.epochs or ())):
                 yield from self._workers.read(group)
             has_ended = True
         finally:

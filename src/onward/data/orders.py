@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _CHUNK = 256  # Items that a sampler draws from one seed.
 _MOST_WEIGHTS = 1 << 24
+_ITERATORS_OF_SEQUENCES = (type(iter([0])), type(iter((0,))), type(iter(range(1))))
 
 Draw = Callable[[int], list[Any]]  # Gives so many more items of an epoch, or fewer at its end.
 
@@ -40,6 +41,9 @@ class Order:
         return lambda: False
 
     def forget_before(self, epoch: int) -> None:
+        pass
+
+    def begin_attempt(self) -> None:
         pass
 
     def prepare(self, epoch: int) -> None:
@@ -103,7 +107,8 @@ class _SamplerPass:
             if len(more) < wanted:
                 self._source = iter(())
                 break
-            self._random_state = global_state() if self._drawn % _CHUNK else None
+            has_drawn_all = _are_stock(self._parts) or isinstance(self._source, _ITERATORS_OF_SEQUENCES)
+            self._random_state = global_state() if self._drawn % _CHUNK and not has_drawn_all else None
         return items
 
     def skip(self, count: int | None) -> None:
@@ -165,6 +170,9 @@ class SamplerOrder(Order):
 
         return draw
 
+    def begin_attempt(self) -> None:
+        self._settings.begin_attempt()
+
     def watch(self) -> Callable[[], bool]:
         return functools.partial(self._settings.differ_from, self._settings.now())
 
@@ -176,8 +184,9 @@ class SamplerOrder(Order):
             if isinstance(generator, torch.Generator):  # A ready-made one may have been used already.
                 generator.manual_seed(generator.initial_seed())
         told_epoch = any(hasattr(part, "set_epoch") for part in self._parts)
-        stock = all(type(part).__module__.startswith("torch.") for part in self._parts)
-        if self._generators or not (told_epoch or stock):  # It may carry state from one epoch to the next.
+        if self._generators or not (
+            told_epoch or _are_stock(self._parts)
+        ):  # It may carry state from one epoch to the next.
             for earlier in range(epoch):
                 _SamplerPass(self._parts, self._seed, earlier).skip(None)
 
@@ -189,6 +198,11 @@ class SamplerOrder(Order):
 
     def load_state_dict(self, epoch: int, state: dict[str, Any] | None) -> None:
         self._saved = {epoch: state} if state else {}
+
+
+def _are_stock(samplers: list[Any]) -> bool:
+    """torch's own draw from the global generators only as an epoch begins."""
+    return all(type(each).__module__.startswith("torch.") for each in samplers)
 
 
 def length_of(sized: Any) -> int | None:

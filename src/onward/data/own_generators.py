@@ -54,11 +54,15 @@ class OwnGenerators:
             self._saved = {path: each for path, each in (state or {}).items() if each[0] == self._marks.get(path)}
             self._load_saved()
 
+    @property
+    def are_left_alone(self) -> bool:
+        return self._is_tried and (self.run_on or not self._found)
+
     def draw(self, action: Callable[[], _T], *key: int) -> _T:
         """Does a part of a fetch. `key` tells that part from all others of the run."""
         if not self._is_tried and (tried := self._try(action, key)):
             return tried[0]
-        if self.run_on or not self._found:
+        if self.are_left_alone:
             return action()
         with self.kept():
             self._seed(key)
