@@ -63,6 +63,20 @@ def keys_of(store, words):
     return [key for key in store.files.find(f"{store.root}/job/checkpoints") if words in key]
 
 
+# For a job's file. The mirror takes the newest checkpoint first, so a test of one upload must not run ahead of it.
+PACED = """
+class Paced(Callback):
+    def on_iteration_end(self, ctx):
+        log = ctx.run_dir / "attempts/0001/rank0.log"
+        while ctx.iteration in (7, 11) and os.getenv("PACED"):
+            if f"mirrored iter_{ctx.iteration - 3:09d}" in log.read_text():
+                break
+            time.sleep(0.02)
+
+config.trainer.callbacks["paced"], config.checkpoint.async_save = L(Paced)(), False
+"""
+
+
 def test_a_new_machine_goes_on_from_the_bucket_and_the_commands_read_it(store):
     url = f"{store.root}/job"
     for stop in (5, 9, 99):
@@ -99,10 +113,10 @@ def test_a_kill_during_an_upload_and_the_loss_of_the_disk(store, iteration, file
             return "drop"
         return None
 
-    config = write_job(then="config.dataloader_train.dataset.delay = 0.05")
+    config = write_job(then=PACED)
     arguments = ["run", config, f"job.s3_root={store.root}", "checkpoint.save_iter=4", "checkpoint.save_top_k=0"]
     store.trouble = kill
-    process = start(*arguments)
+    process = start(*arguments, PACED="1")
     assert finish(process).code == -9
     store.trouble = lambda method, path: None
     shutil.rmtree("job")
@@ -269,12 +283,13 @@ def test_a_late_upload_of_a_replaced_machine_changes_nothing(store, late, length
             free.wait(120)
 
     store.trouble, url = hold, f"{store.root}/job"
-    arguments = ["run", write_job(then="config.dataloader_train.dataset.delay = 0.05"), f"job.s3_root={store.root}"]
+    arguments = ["run", write_job(then=PACED), f"job.s3_root={store.root}"]
     arguments += ["checkpoint.save_iter=4", "checkpoint.save_top_k=0", "checkpoint.keep_last=1"]
-    first = start(*arguments, "trainer.max_iter=8", "job.object_store.timeout=120s")
+    first = start(*arguments, "trainer.max_iter=8", "job.object_store.timeout=120s", PACED="1")
     try:
         assert held.wait(120)
-        second = command(*arguments, "job.run_dir=second/job", f"trainer.max_iter={length}", "optimizer.lr=0.1")
+        others = ["job.run_dir=second/job", "job.resume=must", "optimizer.lr=0.1"]  # The rate tells the weights apart.
+        second = command(*arguments, *others, f"trainer.max_iter={length}")
     finally:
         free.set()
         result = finish(first)
