@@ -23,8 +23,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from onward import Callback, OnwardError, main_process_first
 from onward import LazyCall as L
 from onward.checkpoint.format import Snapshot
+from onward.train.halting import Halt
 
 FSDP = {"distributed_parallelism": "fsdp"}
+COMPILED = {"compile": "aot_eager", "activation_checkpointing": True}
 LAYOUTS = {  # Ranks, and fields of `trainer` and of `model_parallel`.
     "one": (1, {}, {}),
     "ddp2": (2, {}, {}),
@@ -270,6 +272,7 @@ def be_rank(rank, count, steps, store):
             os.dup2(log.fileno(), stream)
     for arguments in steps:
         print(arguments, time.process_time(), file=sys.stderr)
+        Halt.latest = None  # Each job stands for a program of its own, which an earlier stop has not ended.
         try:
             train(make(**arguments))
         except OnwardError as error:
@@ -298,6 +301,11 @@ if __name__ == "__main__":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for module in ("onward.train.attempt", "onward.parallel.replicated", "onward.parallel.split", "torch._dynamo"):
         importlib.import_module(module)  # Once, for all ranks.
+    # What a process pays for only once is paid before the forks, and no rank waits for the disk.
+    os.fsync = os.fdatasync = lambda descriptor: None
+    train(make("warm-up", "one", trainer={"max_iter": 1, **COMPILED}))
+    torch._dynamo.reset()
+    gc.collect()
     gc.freeze()
     Snapshot.write_own, errors = failing_when_told(Snapshot.write_own), {}
     for number, steps in enumerate(json.loads(Path("launches.json").read_text())):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import CHILDRENS_PATH, assert_same_run, command, history, report, saved_iterations, state_of, train
 from rank_cases import CASES, plain_loop
-from rank_jobs import LAYOUTS, make, on_ranks, passes_of
+from rank_jobs import COMPILED, LAYOUTS, make, on_ranks, passes_of
 from safetensors.torch import load_file
 
 from onward import Config, ConfigError
@@ -40,7 +40,7 @@ VARIANTS = {
     "largest norm": (["fsdp2", "pp2"], {"trainer": {**SHORT, "clip_grad_norm_type": "inf"}}),
     "compiled": (
         ["ddp2", "fsdp2", "tp2", "pp2"],
-        {"trainer": {"max_iter": 3, "compile": "aot_eager", "activation_checkpointing": True}},
+        {"trainer": {"max_iter": 3, **COMPILED}},
     ),
 }
 HALF = {f"{kind}-{layout}": (layout, kind) for kind in ("bf16", "fp16") for layout in ("ddp2", "fsdp2", "tp2", "pp2")}
@@ -146,13 +146,19 @@ def alone(arguments):
     return run
 
 
+@functools.cache
+def exported(run):
+    """The live weights, and the average."""
+    for flag in ("--no-ema", "--ema"):
+        assert command("export", run, f"{run}{flag}.safetensors", flag).code == 0
+    return [load_file(f"{run}{flag}.safetensors") for flag in ("--no-ema", "--ema")]
+
+
 def assert_as_on_one_process(run, tolerance=1e-5, **arguments):
-    reference = alone(json.dumps(arguments))
-    for flags in ([], ["--ema"]):
-        for name in (run, reference):
-            assert command("export", name, f"{name}.safetensors", *flags).code == 0
-        found, expected = (load_file(f"{name}.safetensors") for name in (run, reference))
-        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+    """The reference is neither compiled nor recomputed."""
+    trainer = {key: each for key, each in arguments.get("trainer", {}).items() if key not in COMPILED}
+    reference = alone(json.dumps({**arguments, "trainer": trainer}))
+    torch.testing.assert_close(exported(run), exported(reference), rtol=0, atol=tolerance)
     for row, expected in zip(history(run), history(reference), strict=True):
         norms = [each.pop("grad_norm", 0) for each in (row, expected)]
         assert row == pytest.approx(expected, abs=tolerance, rel=0)
