@@ -214,7 +214,7 @@ def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=
         config.optimizer = torch.optim.AdamW(config.model.parameters(), lr=3e-3)
     elif kind == "thaws":
         config.model = L(frozen_head)()
-        config.optimizer.params, config.trainer.callbacks.thaws = L(every_parameter)(), L(Thaws)()
+        config.trainer.callbacks.thaws = L(Thaws)()
     elif kind == "trouble":
         config.trainer.callbacks.trouble, config.checkpoint.save_iter = Trouble(*argument), 2
     elif kind == "stream":
@@ -235,10 +235,6 @@ def make(run, layout, *, stop=(), model=None, step=None, trainer=None, parallel=
 def frozen_head():
     (model := Stack()).head.requires_grad_(False)
     return model
-
-
-def every_parameter(model):
-    return list(model.parameters())
 
 
 def on_ranks(*launches):

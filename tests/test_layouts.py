@@ -32,7 +32,7 @@ PLAIN = [(name, layout) for name, case in CASES.items() for layout in case.layou
 VARIANTS = {
     "by parts": (["ddp2", "fsdp2"], {"step": "by_parts", "trainer": SHORT}),
     "ready-made": (["ddp2", "fsdp2", "tp2", "pp2"], {"kind": "ready-made", "trainer": SHORT}),
-    "thaws": (["ddp2", "pp2"], {"kind": "thaws", "trainer": SHORT}),
+    "thaws": (["ddp2", "fsdp2", "pp2"], {"kind": "thaws", "trainer": SHORT}),
     "meta": (["fsdp2", "tp2", "pp2", "fsdp-tp"], {"parallel": {"build_on_meta": True}, "trainer": SHORT}),
     "stream": (["ddp2", "fsdp2"], {"kind": "stream", "step": "mean_index", "trainer": SHORT}),
     "encoder": (["pp2"], {"kind": "encoder", "trainer": {**SHORT, "max_iter": 2}}),
@@ -72,6 +72,9 @@ def steps():
         yield from ({"run": f"{layout}-broken", "layout": layout, "stop": [stop], **NOISY} for stop in (1, 4, 99))
     for name, layout in PLAIN:
         yield {"run": f"{layout}-{name}", "layout": layout, "kind": name}
+    for layout in ("ddp2", "fsdp2"):
+        thaws = {"run": f"{layout}-thaws-b", "layout": layout, **VARIANTS["thaws"][1]}
+        yield from ({**thaws, "stop": stop} for stop in ([2], [4], []))
     yield {"run": "attention", "layout": "tp2", "kind": "attention dropout"}
     for name, (layouts, arguments) in VARIANTS.items():
         yield from ({"run": f"{layout}-{name}", "layout": layout, **arguments} for layout in layouts)
@@ -214,6 +217,12 @@ def test_a_resume_is_exact_with_batch_norm_and_state_that_differs_by_rank(errors
 @pytest.mark.parametrize(("name", "layout"), [(name, layout) for name, each in VARIANTS.items() for layout in each[0]])
 def test_variants(errors, name, layout):
     assert_as_on_one_process(f"{layout}-{name}", **VARIANTS[name][1])
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+def test_a_head_that_is_unfrozen_in_iteration_4_is_trained_from_the_next_one(errors, layout):
+    assert state_of(f"{layout}-thaws")["optimizers"]["default"]["state"]["head.bias"]["step"] == 1
+    assert_same_run(f"{layout}-thaws-b", f"{layout}-thaws")
 
 
 @pytest.mark.parametrize("run", HALF)
