@@ -153,6 +153,11 @@ def split_by_hand(part):
     return TensorDataset(rows.split([40, 20])[part], torch.zeros(60).split([40, 20])[part])
 
 
+def split_with_noise(part):
+    rows, _ = split_by_hand(part).tensors
+    return TensorDataset(rows, torch.rand(len(rows)))
+
+
 def rows_of(**datasets):
     """Those that the step was given, for each loader."""
     found = {name: set() for name in datasets}
@@ -176,7 +181,7 @@ def test_generated_sets_have_no_sample_in_common(make):
     assert len(set.union(*found.values())) == 100
 
 
-@pytest.mark.parametrize("make", [L(split), L(split_by_hand)])
+@pytest.mark.parametrize("make", [L(split), L(split_by_hand), L(split_with_noise)])
 def test_the_parts_of_a_split_stay_apart(make):
     found = rows_of(train=make(0), a=make(1), b=make(1))
     assert (len(found["train"] | found["a"]), found["b"]) == (60, found["a"])

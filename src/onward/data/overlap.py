@@ -32,12 +32,12 @@ class Beginning:
         """How many of its columns the other has too."""
         return sum(any(_are_alike(own, each) for each in other.columns) for own in self.columns)
 
-    def is_drawn_from(self, other: "Beginning") -> bool:
-        """Whether some of its samples are anywhere among the other's, as when both come from one pool."""
-        if not self._rows:
-            return False
-        pairs = zip(self._rows, other._rows, strict=False)
-        return all({*_fingerprints(own, 64)} & {*_fingerprints(others, _MOST_SEARCHED)} for own, others in pairs)
+    def found_in(self, other: "Beginning") -> list[bool]:
+        """For each array, whether some of its rows are anywhere in the other's, as when both come from one pool."""
+        return [
+            not {*_fingerprints(own, 4 * _COMPARED)}.isdisjoint(_fingerprints(others, _MOST_SEARCHED))
+            for own, others in zip(self._rows, other._rows, strict=False)
+        ]
 
 
 def _are_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:

@@ -100,8 +100,13 @@ class _Loaders:
         config.freeze()
         rebuilt = by_name(self._build(builder, config))[name]
         other = Beginning(rebuilt)
-        is_meant = own.length == twin.length and other.is_drawn_from(twin)  # The same part of a split, to score it.
-        if not self._share.most(other.likeness(twin) < own.likeness(twin) and not is_meant)[0]:
+        found = {each: other.found_in(each) for each in self._beginnings}
+        is_split = any(
+            now and not then for each in found for then, now in zip(own.found_in(each), found[each], strict=False)
+        )
+        is_same_part = own.length == twin.length and bool(found[twin]) and all(found[twin])  # Of a split, to score it.
+        helps = other.likeness(twin) < own.likeness(twin) and not is_split and not is_same_part
+        if not self._share.most(helps)[0]:
             return loader
         logger.info("%s is built from a seed of its own, or it would repeat the samples of another loader", path)
         return rebuilt
