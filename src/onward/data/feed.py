@@ -75,8 +75,8 @@ class Feed(ABC):
                 for _ in range(per_iteration):
                     yield next(batches)
 
-    def begin_attempt(self) -> None:  # noqa: B027
-        """Once the callbacks have set the attempt up."""
+    def begin_attempt(self, may_be_steered: bool) -> None:  # noqa: B027
+        """Once the callbacks have set the attempt up. `may_be_steered` says that one runs before each fetch."""
 
     def _begin_iteration(self) -> None:
         self.look_ahead()

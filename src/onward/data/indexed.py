@@ -50,6 +50,7 @@ class IndexedFeed(Feed):
         self._workers: Workers | None = None
         self._workers_settings: dict[str, Any] | None = None  # What the workers' copies of the dataset were made from.
         self._saved_settings: dict[str, Any] | None = None
+        self._may_be_steered = False
         self._first_pass: Iterator[Any] | None = None
         self._check_count = CountCheck(name)
         self._training = Fetcher(loader, name, options)
@@ -65,7 +66,6 @@ class IndexedFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         _, epoch, offset, is_early = self._position
         is_open = offset > 0 and not is_early
-        settings = self._workers_settings
         return {
             "epoch": epoch,
             "offset": offset,
@@ -73,8 +73,15 @@ class IndexedFeed(Feed):
             "sampler": self._order.state_dict(epoch, offset) if is_open else None,
             "drawn": self._drawn_ahead() if is_open and self._order.can_change else [],
             "generators": self._training.generators.state_dict(),
-            "settings": self._saved_settings if settings is None else self._settings.to_save(settings),
+            "settings": self._settings_to_save(),
         }
+
+    def _settings_to_save(self) -> dict[str, Any] | None:
+        """None lets the next attempt's workers take the dataset as they find it."""
+        if self._workers_settings is None:
+            return self._saved_settings
+        saved = self._settings.to_save(self._workers_settings)
+        return saved if saved["values"] or self._may_be_steered else None
 
     def _drawn_ahead(self) -> list[Any]:
         """The sampler may have been changed since it gave these."""
@@ -93,7 +100,8 @@ class IndexedFeed(Feed):
         if epoch or offset:
             self._training.generators.load_state_dict(state.get("generators"))
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, may_be_steered: bool) -> None:
+        self._may_be_steered = may_be_steered
         self._settings.begin_attempt()
         self._order.begin_attempt()
 

@@ -45,7 +45,8 @@ class OwnGenerators:
         if not self.run_on or self._has_lost_its_place:
             return None
         self._found = find_generators(**self._roots)
-        return self._saved | {path: [self._marks.get(path), state] for path, state in self._states().items()}
+        states = {path: [self._marks.get(path), state] for path, state in self._states().items()}
+        return self._saved | states or None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """One that was built with another state than last time has another seed, or none, and is left as it is."""

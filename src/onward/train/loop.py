@@ -30,7 +30,7 @@ class Loop:
         batches = job.feed.training_batches(job.ctx.iteration * count, count // job.layout.shape.data)
         with contextlib.closing(batches), self._scribe.display:
             job.hooks.fire("on_attempt_start")
-            job.feed.begin_attempt()
+            job.feed.begin_attempt(may_be_steered=job.hooks.listens_to("on_iteration_start"))
             job.updater.warn_of_idle_parameters()
             validator.catch_up()
             validated = False
