@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from onward.config.describe import describe
+from onward.config.describe import describe, differences
 from onward.config.files import load_config
 
 
@@ -21,3 +21,8 @@ def test_a_spawned_process_imports_each_config_file(monkeypatch):
         functions.append(config.step)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert [pool.submit(each).result(timeout=60) for each in functions] == list(modules)
+
+
+def test_a_script_is_the_same_job_in_a_process_that_it_has_spawned():
+    assert differences({"step": "__mp_main__.step"}, {"step": "__main__.step"}) == {}
+    assert differences({"step": "__mp_main__.step"}, {"step": "__main__.other"})

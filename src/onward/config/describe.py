@@ -89,7 +89,8 @@ def differences(old: Any, new: Any) -> dict[str, str]:
 
 
 def _shown(value: Any) -> str:
-    return str(value[UNSAVED]) if isinstance(value, dict) and UNSAVED in value else repr(value)
+    text = str(value[UNSAVED]) if isinstance(value, dict) and UNSAVED in value else repr(value)
+    return text.replace("__mp_main__.", "__main__.")  # What a script is called in a process that it has spawned.
 
 
 def _may_hide(redacted: str, other: str) -> bool:
