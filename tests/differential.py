@@ -29,7 +29,7 @@ from onward import LazyCall as L
 from onward.optim import WarmupCosineLR
 
 # The attempt in progress. It is kept out of the config, which must be the same at each attempt.
-current = SimpleNamespace(job=None, interruption=None, tape=[], live=None)
+current = SimpleNamespace(job=None, interruptions=[], tape=[], live=None)
 
 
 class PlantedError(Exception):
@@ -38,13 +38,13 @@ class PlantedError(Exception):
 
 def reach(place, ctx):
     """Interrupt the attempt, if this is the time and the place."""
-    if current.interruption is None:
+    if not current.interruptions:
         return
-    kind, wanted, iteration = current.interruption
+    kind, wanted, iteration = current.interruptions[0]
     # The place may not come in time, as in a job without validation.
     if not ((place == wanted and ctx.iteration >= iteration) or ctx.iteration >= iteration + 3):
         return
-    current.interruption = None
+    current.interruptions.clear()
     if kind == "stop":
         ctx.request_stop()
     elif kind == "error":
@@ -132,7 +132,7 @@ def make_config(job, run, workers):
 
 
 def attempt(job, run, workers, interruption=None):
-    vars(current).update(job=job, interruption=interruption, tape=[])
+    vars(current).update(job=job, interruptions=[interruption] if interruption else [], tape=[])
     with contextlib.suppress(PlantedError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of|Seems like")  # torch's, of a wrapped optimizer.
         return train(make_config(job, run, workers))

@@ -21,6 +21,10 @@ def covering_seeds():
         yield seed
 
 
-@pytest.mark.parametrize("seed", list(covering_seeds()))
+# Jobs that once failed. This one resumes in the first iteration of a sampler's epoch.
+REGRESSIONS = [414]
+
+
+@pytest.mark.parametrize("seed", [*covering_seeds(), *REGRESSIONS])
 def test_a_job_equals_a_plain_loop_and_its_unbroken_run(seed):
     differential.check(draw_job(seed))

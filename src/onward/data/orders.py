@@ -144,8 +144,13 @@ class SamplerOrder(Order):
         self._settings = Settings(sampler, _MOST_WEIGHTS)
         self._opened: dict[int, _Opened] = {}
         self._saved: dict[int, dict[str, Any]] = {}
+        self._is_fresh = False  # Whether it has been through none of the earlier epochs.
 
     def open(self, epoch: int, offset: int) -> Draw:
+        if self._is_fresh and epoch not in self._saved:  # Leave it as the epoch before did.
+            for part in (each for each in self._parts if hasattr(each, "set_epoch")):
+                part.set_epoch(epoch - 1)
+        self._is_fresh = False
         if epoch in self._opened:
             for generator, state in zip(self._generators, self._opened[epoch].generator_states, strict=True):
                 set_generator_state(generator, state)
@@ -189,6 +194,8 @@ class SamplerOrder(Order):
         ):  # It may carry state from one epoch to the next.
             for earlier in range(epoch):
                 _SamplerPass(self._parts, self._seed, earlier).skip(None)
+        else:
+            self._is_fresh = epoch > 0
 
     def state_dict(self, epoch: int, offset: int) -> dict[str, Any] | None:
         if (opened := self._opened.get(epoch)) is None:
