@@ -97,7 +97,7 @@ def test_two_files_of_one_name_do_not_share_a_run(other, what):
         )
     assert command("run", "cats/train.py", "trainer.max_iter=3").code == 0
     assert_refused(command("run", "dogs/train.py"), "cats/train.py", what, "job.name")
-    assert "resuming at iteration 3" in command("run", "moved/train.py").err
+    assert "resuming at iteration 3" in command("run", "moved/train.py", "optimizer.lr=0.5").err
 
 
 def test_words_that_are_left_out_lose_nothing():

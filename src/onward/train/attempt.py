@@ -235,6 +235,7 @@ class _Life:
             onward=onward.__version__,
             mirror=self._site.url,
             source=self._launch.source,
+            source_print=print_of_source(self._launch.source),
             code=job.code,
             load_path_print=print_of_source(ctx.config.checkpoint.load_path),
             script_seed=self._site.script_seed,

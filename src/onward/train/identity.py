@@ -86,12 +86,16 @@ class Identity:
             return None
         if job.finished and self._was_finished and (other := seed or data or start or code):
             return f"{run_dir} is finished, and {other} has changed since; {_ANOTHER_NAME}, {_IF_THE_SAME}"
-        is_named = (
-            not overridden(sys.argv).isdisjoint({"job.name", "job.run_dir"}) and "job.run_dir" not in self._changes
-        )
-        if self._owner and (other := data or (None if is_named else setting or code)):
+        if self._owner and (other := data or (None if self._may_change_settings() else setting or code)):
             return f"{self._owner}, and {other} differs here; {_ANOTHER_NAME} or job.run_dir, {_IF_THE_SAME}"
         return None
+
+    def _may_change_settings(self) -> bool:
+        """Whether the command line names the run, or the file is a copy of the run's, as on another machine."""
+        is_named = not overridden(sys.argv).isdisjoint({"job.name", "job.run_dir"})
+        text = print_of_source(self._launch.source)
+        is_copy = text is not None and any(each.record.get("source_print") == text for each in self._earlier)
+        return (is_named or is_copy) and "job.run_dir" not in self._changes
 
     def _decides(self, key: str) -> bool:
         """Whether training depends on this setting."""
