@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_refused, assert_same_run, command, state_of, train, train_to_the_end
+from helpers import assert_refused, assert_same_run, command, history, state_of, train, train_to_the_end
 from jobs import StopAt, job, net
 from safetensors.torch import load_file, save_file
 
@@ -70,7 +70,8 @@ def test_frozen_weights_from_load_path_come_from_there_again():
         train(tuning("job"))
     train(tuning("job", 8, load_path="moved.safetensors"))
     train(tuning("job"))
-    assert_same_run("job", "reference")
+    torch.testing.assert_close(state_of("job")["model"], state_of("reference")["model"], rtol=0, atol=0)
+    assert history("job") == history("reference")
     assert "0.weight" not in state_of("job")["model"]
 
 

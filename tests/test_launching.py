@@ -124,7 +124,7 @@ def test_refusals_are_one_line():
     assert_refused(launch("run", "job.py", "--nproc", 2, "trainer.global_batch_size=4"), "cannot share")
     assert not Path("job").exists()
     Path("penalty.py").write_text("from rank_jobs import make\nconfig = make('job', 'pp2', step='penalized')")
-    assert_refused_late(launch("run", "penalty.py", "--nproc", 2), "only through the last one's output")
+    assert_refused_late(launch("run", "penalty.py", "--nproc", 2), "cannot use the layers' weights")
     assert_refused(command("run", "job.py", "--nproc", "0"), "gives no ranks")
     assert_refused(command("run", "job.py", "--nnodes", "2"), "--node-rank")
     assert_refused(

@@ -42,8 +42,12 @@ class Stopper:
         return self._wishes(iterations * (self.iteration_sec or self._first_sec or 0), self.requested)
 
     def during_validation(self, batch_sec: float) -> bool:
-        """Whether to stop now; a collective. A request waits, as stopping comes after validation."""
-        return self.grant(*self._world.agree(*self._wishes(batch_sec, requested=False)))
+        """Whether to stop now; a collective. A request waits, as stopping comes after validation.
+
+        Until a batch has been timed, it is expected to take as long as an iteration.
+        """
+        next_sec = batch_sec or self.iteration_sec or 0.0
+        return self.grant(*self._world.agree(*self._wishes(next_sec, requested=False)))
 
     def _wishes(self, next_sec: float, requested: bool) -> tuple[bool, ...]:
         limit = self._limit if self.progressed else None
