@@ -22,7 +22,7 @@ class Pin(NamedTuple):
 class Launch:
     started: int  # On the telemetry's clock.
     limit_from: int | None = None  # The command's start, if this is a restart.
-    exit_sec: float = 0.1  # How long leaving takes after the last save.
+    exit_sec: float = 0.5  # How long leaving takes after the last save. A script too has to exit.
     code_dir: Path = field(default_factory=Path.cwd)
     source: str | None = None  # The config file, or the script that has called `train`.
     script_seed: int | None = None  # What that gave to `torch.manual_seed`.
