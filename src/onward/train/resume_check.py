@@ -116,8 +116,8 @@ class ResumeCheck:
     def end_passes(self, iteration: int) -> None:
         """Before the update of an iteration, which counts from 0. A collective."""
         first = iteration * self._micro_batches
-        if first < self._record_until:
-            active.session.recorder.hurry()  # A kill must find them written.
+        if self._record_from == first < self._record_until:
+            active.session.recorder.hurry()  # A kill must find one written. The others follow within a second.
         if first >= self._compare_until:
             return
         found = self._layout.world.gather((self._compared, self._difference))
