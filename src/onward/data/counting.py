@@ -12,6 +12,7 @@ from onward.data.fingerprints import PLAIN
 from onward.data.orders import length_of
 
 _MOST_DEPTH = 6
+_PATHS = [f"[{index}]" for index in range(8)]
 
 
 class _Part(NamedTuple):
@@ -49,6 +50,8 @@ def counted(data: Any) -> MicroBatch:
     """A batch that the loader did not put together. It has as many samples as its first array has rows."""
     if data is None or isinstance(data, PLAIN):
         return MicroBatch(data, int(data is not None))
+    if type(data) in (list, tuple) and (lengths := _rows_of_each(data)):
+        return MicroBatch(data, lengths["[0]"], lengths={**lengths, "": len(data)})
     if not (parts := list(_parts(data))):
         doubt = None if isinstance(data, Mapping) else f"it is a {type(data).__name__} with no tensor and no length"
         return MicroBatch(data, 1, doubt=doubt)
@@ -57,6 +60,16 @@ def counted(data: Any) -> MicroBatch:
     if 2 * sum(each.shape[0] == count for each in arrays) > len(arrays):  # The others hold something else.
         parts = [each for each in parts if each.shape[0] == count or not each.is_array]
     return MicroBatch(data, count, lengths={each.path: each.shape[0] for each in parts})
+
+
+def _rows_of_each(parts: Sequence[Any]) -> dict[str, int]:
+    """The quick way, for the usual batch: a few tensors with equally many rows. Empty for any other."""
+    lengths = {}
+    for path, each in zip(_PATHS, parts, strict=False):
+        if type(each) is not Tensor or each.is_nested or not each.ndim or not (rows := each.size(0)):
+            return {}
+        lengths[path] = rows
+    return lengths if len(lengths) == len(parts) and len(set(lengths.values())) == 1 else {}
 
 
 def collated(samples: Any, count: int, collate: Any) -> MicroBatch:

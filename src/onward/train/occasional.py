@@ -29,6 +29,10 @@ class OccasionalValues:
 
     def end_iteration(self) -> None:
         """A collective in the first one after a resume."""
+        if len(self._now) == len(self._before) == 1 and self._now[0].scalars.keys() == self._before[0].scalars.keys():
+            self._before = []
+        if not (self._before or self.restored):
+            return
         keys = {key for outcome in self._now for key in outcome.scalars}
         if self.restored:
             keys = keys.union(*self._layout.world.gather(keys))
