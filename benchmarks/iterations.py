@@ -159,7 +159,7 @@ def _quietly_on_one_thread():
     torch.set_num_threads(threads)
 
 
-def compare(make_data, settings, rounds=31, sides=tuple(SIDES)):
+def compare(make_data, settings, rounds=15, sides=tuple(SIDES)):
     """Each side's seconds for an iteration, round by round."""
     times = {side: [] for side in sides}
     with _quietly_on_one_thread():
