@@ -86,11 +86,12 @@ def _read(holders: Iterable[Any]) -> tuple[list[str], dict[str, Any]]:
     values: dict[str, Any] = {}
     for function in functions:
         code += [*map(_text_of, with_inner(function.__code__)), repr(_setting(function.__defaults__))]
+        words = words_in([function])
         for name, value in _values_named_by(function):
             if inspect.isfunction(value) and is_users(value.__code__):
                 functions += [value] * (value not in functions)
             else:
-                values |= _parts_named(name, value, words_in([function]))
+                values |= _parts_named(name, value, words)
     return code, values
 
 

@@ -1,6 +1,5 @@
 """Building the feeds of training, validation and the test."""
 
-import copy
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -94,10 +93,7 @@ class _Loaders:
         twin = max(self._beginnings, key=own.likeness)
         if not self._share.most(own.likeness(twin))[0]:
             return loader
-        config = copy.copy(self._config)
-        config.trainer = copy.copy(config.trainer)
-        config.trainer.seed = derive_key(config.trainer.seed, *path.encode()) >> 32
-        config.freeze()
+        config = self._config._with({"trainer.seed": derive_key(self._config.trainer.seed, *path.encode()) >> 32})
         rebuilt = by_name(self._build(builder, config))[name]
         other = Beginning(rebuilt)
         found = {each: other.found_in(each) for each in self._beginnings}

@@ -86,7 +86,7 @@ def bases_for_resume(site: Site, checkpoint: Checkpoint, state: dict[str, Any], 
     if not is_url(source) and Path(source).resolve() in (run.resolve(), checkpoint.path.resolve()):
         return list(bases)
     is_needed = bool(state["frozen"]) and not Path(source).is_relative_to(run)  # Its hashes are checked.
-    has_moved = any(had_source(each, given) for each in site.claim.earlier)
+    has_moved = is_new and any(had_source(each, given) for each in site.claim.earlier)
     if is_new and not (bases and (source == bases[-1] or is_needed or has_moved)):
         raise RefusedError(
             f"checkpoint.load_path={given} would do nothing, as {run} goes on from its own checkpoint of iteration "
