@@ -61,6 +61,7 @@ def test_a_frozen_weight_that_a_callback_moves_is_saved_from_then_on():
 
 
 def test_frozen_weights_from_load_path_come_from_there_again():
+    torch.manual_seed(1)  # Under the run's own seed, the base would be the model as it is built.
     save_file(net().state_dict(), "base.safetensors")
     train(tuning("reference", load_path="base.safetensors"))
     train(tuning("job", 5, load_path="base.safetensors"))
