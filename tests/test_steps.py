@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_same_run, history, state_of, train, train_to_the_end
+from helpers import assert_same_run, history, report, state_of, train, train_to_the_end
 from jobs import StopAt, job, net, step
 from torch import nn
 from torch.utils.data import DataLoader
@@ -268,3 +268,14 @@ def test_a_step_that_steps_the_schedule_is_refused():
     config.step = lambda model, batch: scheduler.step() or squares(model, batch)
     with pytest.raises(ConfigError, match=r"scheduler\.step"):
         train(config)
+
+
+def test_samples_of_varying_length_get_a_true_sum_of_tokens_and_no_rate_from_one_batch():
+    def counting(model, batch):
+        return {"loss": squares(model, batch), "tokens": batch.shape[0] * batch.shape[1]}
+
+    config = plain_job(nn.Linear(4, 1), counting, [torch.ones(2, length, 4) for length in (1, 2, 30, 40)])
+    config.telemetry.seq_length = 1
+    train(config)
+    assert history("run")[-1]["tokens_seen"] == 146
+    assert report("run")["performance"].keys() & {"samples", "tokens", "flops", "tokens_per_sec"} == {"samples"}
