@@ -1,5 +1,6 @@
 """The `onward` command. Each command imports what it needs when it runs, so that the others start quickly."""
 
+import functools
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -68,9 +69,12 @@ def _options(
     pass
 
 
+_parser = functools.cache(lambda: typer.main.get_command(app))
+
+
 def load_parser() -> None:
-    """typer loads libraries when it first parses a line, which would take a fifth of each restart."""
-    typer.main.get_command(app).make_context("onward", ["ls"])
+    """typer builds the parser, and loads libraries as it first parses. That would take a fifth of each restart."""
+    _parser().make_context("onward", ["ls"])
 
 
 def main() -> None:
@@ -83,7 +87,7 @@ def execute(arguments: list[str], started: int | None = None) -> None:
         reconfigure(errors="backslashreplace")
     try:
         try:
-            app(
+            _parser()(
                 _with_script_apart(arguments),
                 prog_name="onward",
                 obj=started,

@@ -34,6 +34,11 @@ def resolve_tree(tree: dict[str, Any], *, interpolate: bool) -> dict[str, Any]:
     return {key: _read_below(value, key) for key, value in tree.items()}
 
 
+def load_interpolation() -> None:
+    """OmegaConf builds its parser when it first meets a `${...}`, which a restart need not wait for."""
+    _interpolate({"vars": {"name": 0}, "value": "${vars.name}"})
+
+
 def _read_below(value: Any, path: str) -> Any:
     """Read the text inside a field. A field that is itself text is read by its section."""
     if path in SECTIONS and is_mapping(value):

@@ -8,11 +8,12 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from onward.errors import ConfigError
@@ -20,7 +21,7 @@ from onward.launch.importing import importing_libraries
 from onward.stops import EXIT_STOPPED, PASSED_ON, held_back
 
 _SERVER = "from onward.launch.forks import serve; serve(); from onward.cli import main; main()"
-_LIBRARIES = ("onward.cli", "onward.train.trainer", "onward.parallel.replicated", "omegaconf")
+_LIBRARIES = ("onward.cli", "onward.train.trainer", "onward.parallel.replicated", "numpy.polynomial", "psutil")
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -32,18 +33,21 @@ class Forks:
             raise ConfigError("--nproc, --max-restarts and the drill need Linux; train in one process, without them")
         self._environment, self._output = environment, output
         self._ranks: list[int] = []
+        self._wake_ups, self._waker = socket.socketpair()  # The server writes to the second when a rank ends.
+        self._waker.setblocking(False)
         self._open()
 
     def _open(self) -> None:
         self._line, theirs = Pipe()
         with theirs, held_back(PASSED_ON):  # It never takes them; a rank does once it can.
+            files = theirs.fileno(), self._waker.fileno()
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _SERVER, *map(str, files)],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=files,
                 start_new_session=True,
             )
 
@@ -71,6 +75,20 @@ class Forks:
         self._ranks = self._ask("start", argv, environments) or []
         return self._ranks or None
 
+    @contextlib.contextmanager
+    def waking_on_signals(self) -> Iterator[None]:
+        """In the block, a signal to this process ends a `wait` too."""
+        before = signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+
+    def wait(self, seconds: float) -> None:
+        """Sleep that long, or until a rank or the server ends."""
+        if self._wake_ups in wait([self._wake_ups, self._line], seconds):
+            self._wake_ups.recv(1 << 12)
+
     def exit_codes(self) -> dict[int, int]:
         """The exit codes of the ranks that have ended, by process id."""
         codes: dict[int, int] | None = self._ask("poll")
@@ -88,6 +106,8 @@ class Forks:
         self._line.close()
         self._server.kill()
         self._server.wait()
+        self._wake_ups.close()
+        self._waker.close()
 
 
 def _kill_groups(ranks: list[int]) -> None:
@@ -99,14 +119,19 @@ def _kill_groups(ranks: list[int]) -> None:
 
 def serve() -> None:
     """Answer the supervisor. It returns only in a rank, which then has its own arguments and environment."""
-    line, codes = Connection(int(sys.argv[1])), dict[int, int | None]()
+    line, waker, codes = Connection(int(sys.argv[1])), int(sys.argv[2]), dict[int, int | None]()
     _load_libraries()
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a signal with a handler is written to `waker`.
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     try:
         while True:
             request, *arguments = line.recv()
             if request == "start":
                 for environment in arguments[1]:
                     if not (rank := _fork()):
+                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                        signal.set_wakeup_fd(-1)
+                        os.close(waker)
                         line.close()
                         sys.argv = arguments[0]
                         return os.environ.update(environment)
@@ -133,6 +158,7 @@ def _load_libraries() -> None:
             import_module(name)
         import_module("onward.torch_private").load_compiler()
         import_module("onward.cli").load_parser()
+        import_module("onward.config.resolve").load_interpolation()
     if not given:
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 

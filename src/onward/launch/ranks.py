@@ -18,7 +18,8 @@ from onward.launch.nodes import Node, Nodes
 from onward.place import SHARE_OF_CORES, STORE_FILE, usable_cores
 from onward.runs.scratch import scratch_folder
 
-_POLL_SEC = 0.2  # Each look takes a core from a rank for a moment.
+_POLL_SEC = 0.2  # Between looks for the run's claim, and for news from other nodes.
+_IDLE_POLL_SEC = 2.0  # Once neither is awaited. Each look takes a core from a rank for a moment.
 _GRACE_SEC = 10.0  # For the others, once a rank has failed.
 _LOST_GRACE_SEC = 2.0  # Once a node is lost. If it has lost power, they would only wait for it.
 
@@ -61,7 +62,7 @@ def _await_end(
     first, endings = next(iter(running.values())), list[Ending]()
     deadline, passed_on, claim, was_node_waiting = math.inf, 0, None, False
     while running and time.monotonic() < deadline:
-        time.sleep(_POLL_SEC)
+        forks.wait(_IDLE_POLL_SEC if claim and node.caller is None else _POLL_SEC)
         endings += [Ending.of(running.pop(each), code) for each, code in forks.exit_codes().items() if each in running]
         if (found := first.claim()) and found != claim:
             claim = found

@@ -43,7 +43,11 @@ class Supervisor:
     def run(self) -> int:
         """Returns the exit code."""
         nodes, code_of_job = Nodes(self._flags), None
-        with self._taking_signals(), contextlib.closing(Forks(shared_environment(nodes))) as forks:
+        with (
+            self._taking_signals(),
+            contextlib.closing(Forks(shared_environment(nodes))) as forks,
+            forks.waking_on_signals(),
+        ):
             try:
                 code_of_job = self._run_attempts(nodes, forks)
             except WaitEnded as end:
