@@ -1,6 +1,7 @@
 """safetensors and torch.distributed.checkpoint open a checkpoint, in a process that has no Onward."""
 
 import contextlib
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from safetensors import safe_open
 
 from onward import Callback
 from onward.checkpoint.format import Snapshot
-from onward.runs.checkpoints import checked_manifest, seal
+from onward.runs.checkpoints import checked_manifest, checksum_of, seal
 from onward.runs.directory import FORMAT
 
 READER = """
@@ -213,3 +214,15 @@ def test_a_cancelled_save_writes_no_more_tensors():
 def test_only_a_later_format_may_have_other_fields_in_its_manifest():
     kept = [bool(checked_manifest(seal({"format": number, "files": {}}))) for number in range(1, FORMAT + 2)]
     assert kept == [False] * FORMAT + [True]
+
+
+@pytest.mark.parametrize("most_bytes", [None, 300_001])
+def test_tensors_of_any_sizes_are_written_whole_also_where_a_write_takes_only_a_part(most_bytes, monkeypatch):
+    sizes = [*[3] * 2500, 0, 700_001, 5, 1 << 18]
+    tensors = {f"t{number}": torch.randn(size) for number, size in enumerate(sizes)}
+    if most_bytes:
+        monkeypatch.setattr(os, "writev", lambda file, block: os.write(file, b"".join(block)[:most_bytes]))
+    files = Snapshot.of({"model": tensors}, {}).write(Path())
+    with safe_open("tensors-0.safetensors", "pt") as file:
+        assert all(file.get_tensor(f"model.{key}").equal(each) for key, each in tensors.items())
+    assert files["tensors-0.safetensors"]["checksum"] == checksum_of(Path("tensors-0.safetensors"))

@@ -5,6 +5,7 @@ A tensor's name is its path with dots, as `torch.distributed.checkpoint` would f
 """
 
 import enum
+import functools
 import math
 import random
 import sys
@@ -50,7 +51,7 @@ class Flattener:
                 each if type(each) in _JSON else self.encode(each, f"{path}.{at}") for at, each in enumerate(value)
             ]
             return items if type(value) is list else _tagged("tuple", items)
-        if type(value) is str:  # The commonest, as it is every key.
+        if type(value) in _JSON:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
@@ -103,7 +104,7 @@ class Flattener:
             raise UnsavableError(f"{path} is a quantized, nested or compressed tensor")
         kind = "device tensor" if getattr(tensor, FROM_DEVICE, not tensor.is_cpu) else "tensor"
         node = _tagged(kind, self._key(tensor.detach(), path))
-        if not is_sharded(tensor) and tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
+        if not is_sharded(tensor) and tensor.stride() != _usual_strides(tensor.shape):
             node["strides"] = list(tensor.stride())  # Kernels round by the layout.
         return node
 
@@ -130,6 +131,11 @@ class Flattener:
             return _tagged(type(value).__name__, str(value).removeprefix("torch."))
         hint = " (give its state instead)" if isinstance(value, torch.Generator | random.Random) else ""
         raise UnsavableError(f"{path} is a {type(value).__name__}{hint}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _tagged(kind: str, value: Any) -> dict[str, Any]:

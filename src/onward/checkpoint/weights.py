@@ -1,6 +1,7 @@
 """A model's weights under its own key names, whatever wraps it."""
 
 import copy
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -22,6 +23,7 @@ Reformed = Mapping[str, list[Any]]
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+@functools.cache
 def own_name(key: str) -> str:
     """The key without the part that `torch.compile` or a `checkpoint_wrapper` adds."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)

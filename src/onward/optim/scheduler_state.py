@@ -63,6 +63,8 @@ def _has_state(value: object) -> bool:
 
 
 def _is_as_built(value: object, outer: tuple[Any, ...]) -> bool:
+    if type(value) in (bool, int, float, str):  # Nearly all of it, so this comes first for speed.
+        return False
     is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial)
     if is_code or is_optimizer(value) or isinstance(value, nn.Module | logging.Logger):
         return True
