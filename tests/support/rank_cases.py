@@ -361,6 +361,52 @@ class SharesObject(Net):
         return self.head(hidden)
 
 
+class SharesNested(Net):
+    def forward(self, inputs):
+        hidden, shared = self.first(inputs), types.SimpleNamespace(inner=types.SimpleNamespace())
+        for block in self.blocks:
+            hidden = block(hidden, shared)
+        return self.head(hidden)
+
+
+class ReusesNested(ReusesAttribute):
+    def forward(self, hidden, shared):
+        return super().forward(hidden, shared.inner)
+
+
+LEFT_BEHIND = {}
+
+
+def swapped(holder, hidden):
+    """What the layer before has left there."""
+    earlier, holder["hidden"] = holder.get("hidden"), hidden
+    return earlier if earlier is not None and earlier.shape == hidden.shape else 0
+
+
+class ReusesGlobal(Block):
+    def forward(self, hidden):
+        return super().forward(hidden + swapped(LEFT_BEHIND, hidden.detach()))
+
+
+class ReusesHolder(Block):
+    def forward(self, hidden):
+        holder = self.holder if isinstance(self.holder, dict) else vars(self.holder)
+        return super().forward(hidden + swapped(holder, hidden.mean(1, keepdim=True)))
+
+
+def sharing(holder):
+    model = Net(ReusesHolder, 4)
+    for block in model.blocks:
+        block.holder = holder
+    return model
+
+
+class CachesInGlobal(Block):
+    def forward(self, hidden):
+        length = hidden.shape[1]
+        return super().forward(hidden + LEFT_BEHIND.setdefault(length, torch.arange(length)[:, None].cos()))
+
+
 def shares_frozen():
     model = SharesDict(ReusesValues, 4).requires_grad_(False)
     model.head.requires_grad_(True)
@@ -456,6 +502,11 @@ CASES = {
     "shared dict": Case("pp2", lambda: SharesDict(ReusesValues, 4), refusal="list or dict"),
     "shared while frozen": Case("pp2", shares_frozen, refusal="list or dict"),
     "shared object": Case("pp2", lambda: SharesObject(ReusesAttribute, 4), refusal="another object"),
+    "shared nested object": Case("pp2", lambda: SharesNested(ReusesNested, 4), refusal="another object"),
+    "shared global": Case("pp2 pp2-zero", lambda: Net(ReusesGlobal, 4), refusal="into a global"),
+    "shared attribute": Case("pp2", lambda: sharing({}), refusal="that layers share"),
+    "shared module": Case("pp2", lambda: sharing(nn.Module()), refusal="that layers share"),
+    "cache in a global": Case("pp2", lambda: Net(CachesInGlobal, 4)),
     "slope": Case("pp2 pp2-zero", DEEP, with_slope, refusal="autograd.grad"),
     "late slope": Case("pp2", DEEP, functools.partial(with_slope, first=1), refusal="autograd.grad"),
     "decaying scale": Case("pp2", lambda: Decays(1)),

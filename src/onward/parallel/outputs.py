@@ -20,6 +20,7 @@ from onward.shards import is_sharded
 
 _MADE_UP = "_onward_made_up"
 _ALWAYS_SMALL = 4096  # Elements. A larger tensor is small if it is smaller than its layer's output.
+_MOST_DEPTH = 3
 _ATOMS = (bool, int, float, str, type(None))
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -73,18 +74,19 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
     return value if type(value) in _ATOMS else function(value)
 
 
-def tensors_in(value: Any, opens_objects: bool = True) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dicts, and in an object's attributes.
+def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts, and in objects' attributes. It lies within `depth` objects.
 
-    An object within an object stays shut. That is where a cache of keys and values has each layer's own.
+    An object in another's list stays shut. That is where a cache of keys and values has each layer's own.
     """
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, tuple | list | dict):
         parts = value.values() if isinstance(value, dict) else value
-        return [tensor for each in parts for tensor in tensors_in(each, opens_objects)]
-    is_shut = not opens_objects or isinstance(value, nn.Module)
-    return [] if is_shut else tensors_in(dict(getattr(value, "__dict__", {})), opens_objects=False)
+        depth = _MOST_DEPTH if depth and isinstance(value, list) else depth
+        return [tensor for each in parts for tensor in tensors_in(each, depth)]
+    is_shut = depth == _MOST_DEPTH or isinstance(value, nn.Module)
+    return [] if is_shut else tensors_in(dict(getattr(value, "__dict__", {})), depth + 1)
 
 
 def _is_plain(value: Any) -> bool:

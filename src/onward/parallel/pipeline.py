@@ -28,8 +28,8 @@ _LACKS_TERMS = (
     "compute each such term in its layer's forward, and return it in a tuple or keep it in an attribute"
 )
 _LACKS_INPUTS = (
-    "in a pipeline a layer's activations cannot skip ahead to a later stage, or go into a list or dict or another "
-    "object that it is given; let each layer return them in a tuple, after its output, for the next one to pass on"
+    "in a pipeline a layer's activations cannot skip ahead to a later stage, or go into a global, a list or dict or "
+    "another object that layers share; let each layer return them in a tuple, after its output, for the next to pass on"
 )
 _CUTS_GRADIENT = "in a pipeline torch.autograd.grad cannot reach back through the layers; use ddp for this step"
 _REFUSALS = (_CUTS_GRADIENT, _LACKS_TERMS, _LACKS_INPUTS)
@@ -61,15 +61,18 @@ class Pipeline(Split):
         outcome = work.forward(index)
         self._lacks_terms |= outcome.loss is not None and self._stages.lacks_terms(outcome.loss)
         if self._is_checking:
-            stages = self._stages
-            differs, *faults = self.world.agree(not stages.step_repeats, *self._faults())
-            if differs:
-                raise ConfigError(
-                    f"the {self._kind} schedule calls the step twice on a micro-batch, and it gave the layers another "
-                    "input the second time; keep its counters and generators in the model, or use the 1f1b schedule"
-                )
-            _refuse(faults)
+            self._check_together()
         return outcome
+
+    def _check_together(self) -> None:
+        """Refuse what any rank has found. A collective."""
+        differs, *faults = self.world.agree(not self._stages.step_repeats, *self._faults())
+        if differs:
+            raise ConfigError(
+                f"the {self._kind} schedule calls the step twice on a micro-batch, and it gave the layers another "
+                "input the second time; keep its counters and generators in the model, or use the 1f1b schedule"
+            )
+        _refuse(faults)
 
     def _faults(self) -> tuple[bool, bool, bool]:
         """What this rank has found, in the order of `_REFUSALS`."""
@@ -128,8 +131,9 @@ class Pipeline(Split):
         except RuntimeError as error:
             if not re.search(r"\bmeta\b", str(error), re.IGNORECASE):
                 raise
+            self._lacks_terms = True
             if self._is_checking:
-                self.world.agree(False, False, True, False)  # The ranks that have no such error wait in `_outcome`.
+                self._check_together()  # The ranks that have no such error wait there.
             raise ConfigError(_LACKS_TERMS) from error
 
     def _backward_of(self, this: Pass, is_last: bool, received: Message) -> tuple[Message, Callable[[], None]]:
