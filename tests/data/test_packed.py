@@ -67,6 +67,28 @@ def test_a_huge_file_is_neither_read_nor_sent_to_workers():
 
 
 @pytest.mark.parametrize(
+    ("written", "vocabulary", "given"),
+    [("uint32", 262_144, "uint16"), ("int32", 65, "uint16"), ("int64", 50_257, "uint32"), ("uint16", 4, "uint8")],
+)
+def test_a_dtype_that_is_too_narrow_is_refused(written, vocabulary, given):
+    tokens = np.random.default_rng(0).integers(vocabulary, size=5000)
+    tokens.astype(written).tofile("part.bin")
+    with pytest.raises(ConfigError, match=f"as {given}, every second token"):
+        Packed("part.bin", 100, dtype=given)
+    assert Packed("part.bin", 100, dtype=written)[3]["input_ids"].tolist() == tokens[300:400].tolist()
+
+
+@pytest.mark.parametrize(("mark", "dtype", "wrong"), [(20240520, "uint16", "uint32"), (20240801, "uint32", "uint16")])
+def test_the_header_of_llm_c_is_not_trained_on(mark, dtype, wrong):
+    header = np.pad(np.array([mark, 1, 1000], np.int32), (0, 253))
+    Path("part.bin").write_bytes(header.tobytes() + np.arange(1000, dtype=dtype).tobytes())
+    packed = Packed("part.bin", 100, dtype=dtype)
+    assert [token for sample in packed for token in sample["input_ids"].tolist()] == list(range(1000))
+    with pytest.raises(ConfigError, match="header, which counts 1,000 tokens"):
+        Packed("part.bin", 100, dtype=wrong)
+
+
+@pytest.mark.parametrize(
     ("documents", "options", "words"),
     [
         ("none/*.bin", {}, r"'none/\*.bin' matches no file"),

@@ -19,6 +19,11 @@ Tokens = NDArray[np.integer[Any]]
 
 _KEY = "input_ids"
 _MOST_MAPPED = 256  # Each takes a file descriptor.
+_HEAD_BYTES, _FEWEST_TO_JUDGE = 8192, 256  # For the check of a `.bin` file's type.
+_UPPER_HALF = 16  # A bound on the upper 16 bits of a token, for vocabularies of up to a million.
+# llm.c's files, which modded-nanogpt uses too, begin with 256 int32: a mark, a version, and the number of tokens.
+_LLM_C_MARKS = tuple(mark.to_bytes(4, "little") for mark in (20240520, 20240801))
+_LLM_C_HEADER_BYTES = 1024
 
 
 def names_files(given: Any) -> bool:
@@ -60,6 +65,8 @@ def _layout_of(path: Path, dtype: Any) -> tuple[str, int, str, int, int]:
             if array.ndim != 1 or array.dtype.kind not in "iu":
                 raise ValueError(f"it holds {array.dtype} of shape {list(array.shape)}, not one row of whole numbers")
             return str(path), status.st_mtime_ns, array.dtype.str, array.offset, len(array)
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(
@@ -73,7 +80,25 @@ def _layout_of(path: Path, dtype: Any) -> tuple[str, int, str, int, int]:
             f"{path} has {status.st_size:,} bytes, which is no whole number of {kind.name} tokens; "
             "correct dtype, or write the file again"
         )
-    return str(path), status.st_mtime_ns, kind.str, 0, status.st_size // kind.itemsize
+    offset = _LLM_C_HEADER_BYTES if head.startswith(_LLM_C_MARKS) else 0
+    length = (status.st_size - offset) // kind.itemsize
+    if offset and (counted := int.from_bytes(head[8:12], "little")) != length:
+        raise ConfigError(
+            f"{path} has llm.c's header, which counts {counted:,} tokens, but holds {max(length, 0):,} of the type "
+            f"{kind.name}; correct dtype, or write the file again"
+        )
+    if not offset and _are_halves(np.frombuffer(head, kind)):
+        raise ConfigError(
+            f"as {kind.name}, every second token of {path} is below {_UPPER_HALF}, so its type is wider; "
+            f"give that as dtype, such as uint{16 * kind.itemsize}, or save the tokens as .npy"
+        )
+    return str(path), status.st_mtime_ns, kind.str, offset, length
+
+
+def _are_halves(tokens: Tokens) -> bool:
+    """Whether they are the lower and upper halves of wider numbers."""
+    lower, upper = tokens[::2], tokens[1::2]
+    return len(upper) >= _FEWEST_TO_JUDGE and upper.max() < _UPPER_HALF and np.abs(lower).max() > 2 * upper.max()
 
 
 def _whole_type(dtype: Any, path: Path) -> np.dtype[Any]:
