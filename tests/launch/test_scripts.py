@@ -221,5 +221,6 @@ def test_mistakes_are_refused():
     Path("train.py").write_text(SCRIPT)
     for name in ("run", "drill", "submit"):
         assert_refused(command(name, "--script", "absent.py"), "there is no script absent.py")
+    Path("train.py").write_text(f"{SCRIPT}\n# A dry run is quick.\n")
     assert_refused(command("submit", "--script", "train.py", "--dry-run"), "put --dry-run before --script")
     assert_refused(command("run", "--dry-run", "--script", "train.py"), "need a config")

@@ -44,10 +44,12 @@ def submit(
     if nproc not in ("auto", "gpu"):
         Flags(nproc).local_ranks()
     if script:
-        path = find_script(request.config)
-        if "--dry-run" in request.overrides and not dry_run and b"dry" not in path.read_bytes():
-            raise RefusedError(f"all that follows {request.config} goes to it; put --dry-run before --script")
-        name, workers = path.stem, 0
+        if "--dry-run" in request.overrides and not dry_run:  # Whoever means Onward's must not get a real job.
+            raise RefusedError(
+                f"all that follows {request.config} goes to it; put --dry-run before --script. "
+                "To submit a script with a --dry-run of its own, give sbatch the job script that this prints"
+            )
+        name, workers = find_script(request.config).stem, 0
     else:
         config = _checked(request)
         name, workers = Path(config.job.run_dir).name if config.job.run_dir else config.job.name or "", _workers(config)
