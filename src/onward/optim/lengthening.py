@@ -4,6 +4,7 @@ from typing import Any
 
 from onward.errors import RefusedError
 from onward.optim.schedules import ENDLESS, WarmupSchedule, WarmupStableDecayLR
+from onward.optim.scheduling import Built
 from onward.optim.stepper import Stepper
 
 _LEAP = 2  # A rate that would be multiplied by more than this has cooled down.
@@ -11,13 +12,13 @@ _LEAP = 2  # A rate that would be multiplied by more than this has cooled down.
 
 def check_new_length(stepper: Stepper, saved: dict[str, Any], path: str) -> None:
     """Call it once the schedule is in its place. `saved` is the stepper's state, and `path` its scheduler's key."""
-    schedule, built = stepper.schedule, saved["built_schedule"]
+    schedule, built = stepper.schedule, saved["built_schedule"] and Built(*saved["built_schedule"])
     if schedule is None or built is None or not isinstance(scheduler := schedule.scheduler, WarmupSchedule):
         return
-    kind, description = built[0], schedule.description
-    then, now = built[3].get("max_iter"), scheduler.max_iter
+    kind, description = built.kind, schedule.description
+    then, now = built.state.get("max_iter"), scheduler.max_iter
     if isinstance(scheduler, WarmupStableDecayLR) and kind == type(scheduler).__name__ and now != ENDLESS:
-        before, decay, left = built[3].get("decay_iter") or 0, scheduler.decay_iter or 0, now - schedule.steps
+        before, decay, left = built.state.get("decay_iter") or 0, scheduler.decay_iter or 0, now - schedule.steps
         is_new = then == ENDLESS or (then is not None and schedule.steps <= then - before and decay > before)
         if is_new and 0 < left < decay:
             raise RefusedError(

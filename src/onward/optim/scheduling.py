@@ -18,6 +18,15 @@ class WithInterval(NamedTuple):
     interval: str
 
 
+class Built(NamedTuple):
+    """A scheduler as the config has built it. A checkpoint holds it as a list."""
+
+    kind: str
+    interval: str
+    description: Any
+    state: Any
+
+
 class Schedule:
     """A scheduler of any library, with when it steps and how often it has."""
 
@@ -27,7 +36,7 @@ class Schedule:
         self.steps = 0
         self.scores: list[float] = []  # What a scheduler that watches a metric has been told.
         state = copy.deepcopy(scheduler_state.save(scheduler))
-        self.built: list[Any] = [type(scheduler).__name__, interval, description, state]
+        self.built = Built(type(scheduler).__name__, interval, description, state)
         held = scheduler_state.schedulers_in(scheduler)
         self.plateaus = [each for each in held if isinstance(each, ReduceLROnPlateau)]
         arguments = inspect.signature(scheduler.step).parameters.values()

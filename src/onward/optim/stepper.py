@@ -17,7 +17,7 @@ from onward.optim.frozen import release
 from onward.optim.kernels import choose_kernels, keep_kernels
 from onward.optim.modes import with_modes
 from onward.optim.optimizer_state import Names
-from onward.optim.scheduling import Schedule
+from onward.optim.scheduling import Built, Schedule
 from onward.optim.wrappers import keeping_aliases, optimizers_in
 from onward.shards import is_sharded
 
@@ -61,7 +61,7 @@ class Stepper:
         if (fresh := vars(self.optimizer).get("_onward_schedule")) and fresh[0] is scheduler:
             scheduler_state.load(scheduler, copy.deepcopy(fresh[1]))
         self.schedule = Schedule(scheduler, interval, description)
-        self.optimizer._onward_schedule = (scheduler, self.schedule.built[3])
+        self.optimizer._onward_schedule = (scheduler, self.schedule.built.state)
         self._note_scheduled()
         return self.schedule
 
@@ -137,7 +137,7 @@ class Stepper:
             "settings": self._settings(),
             "built": self._built,
             "schedule": scheduler_state.save(schedule.scheduler) if schedule else None,
-            "built_schedule": schedule.built if schedule else None,
+            "built_schedule": list(schedule.built) if schedule else None,
             "steps": schedule.steps if schedule else 0,
             "scores": schedule.scores if schedule else [],
         }
@@ -238,7 +238,7 @@ class Stepper:
 def _place(schedule: Schedule, saved: dict[str, Any] | None, steps: int) -> None:
     """Set its count of steps to the saved one, or to `steps` if the run did not have this scheduler until now."""
     schedule.steps, schedule.scores = steps, saved["scores"] if saved else []
-    if saved and saved["built_schedule"] is not None and saved["built_schedule"][1] == schedule.interval:
+    if saved and saved["built_schedule"] is not None and Built(*saved["built_schedule"]).interval == schedule.interval:
         schedule.steps = saved["steps"]
 
 

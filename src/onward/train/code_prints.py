@@ -61,7 +61,7 @@ def prints_of_updates(steppers: list[Stepper], schedulers: Collection[Any]) -> P
         for group in stepper.settings_as_built
     ]
     schedules = [each.schedule for each in steppers if each.schedule]
-    ready_made = [each.built for each in schedules if any(each.scheduler is given for given in schedulers)]
+    ready_made = [list(each.built) for each in schedules if any(each.scheduler is given for given in schedulers)]
     kinds = [type(each.optimizer).__name__ for each in steppers]
     return {"the optimizer": fingerprint(repr([kinds, numbers])), "the scheduler": fingerprint(ready_made)}
 
