@@ -78,6 +78,11 @@ def test_a_dtype_that_is_too_narrow_is_refused(written, vocabulary, given):
     assert Packed("part.bin", 100, dtype=written)[3]["input_ids"].tolist() == tokens[300:400].tolist()
 
 
+def test_a_small_vocabulary_with_a_large_end_token_is_taken():
+    np.array([50_256, *np.random.default_rng(0).integers(5, size=99)] * 50, np.uint16).tofile("part.bin")
+    assert Packed("part.bin", 100, dtype="uint16")[1]["input_ids"][0] == 50_256
+
+
 @pytest.mark.parametrize(("mark", "dtype", "wrong"), [(20240520, "uint16", "uint32"), (20240801, "uint32", "uint16")])
 def test_the_header_of_llm_c_is_not_trained_on(mark, dtype, wrong):
     header = np.pad(np.array([mark, 1, 1000], np.int32), (0, 253))

@@ -89,8 +89,8 @@ def _layout_of(path: Path, dtype: Any) -> tuple[str, int, str, int, int]:
         )
     if not offset and _are_halves(np.frombuffer(head, kind)):
         raise ConfigError(
-            f"as {kind.name}, every second token of {path} is below {_UPPER_HALF}, so its type is wider; "
-            f"give that as dtype, such as uint{16 * kind.itemsize}, or save the tokens as .npy"
+            f"as {kind.name}, every second token of {path} is below {_UPPER_HALF}, as if its type were wider; "
+            f"give that as dtype, such as uint{16 * kind.itemsize}, or if the tokens are so, save them as .npy"
         )
     return str(path), status.st_mtime_ns, kind.str, offset, length
 
@@ -98,7 +98,9 @@ def _layout_of(path: Path, dtype: Any) -> tuple[str, int, str, int, int]:
 def _are_halves(tokens: Tokens) -> bool:
     """Whether they are the lower and upper halves of wider numbers."""
     lower, upper = tokens[::2], tokens[1::2]
-    return len(upper) >= _FEWEST_TO_JUDGE and upper.max() < _UPPER_HALF and np.abs(lower).max() > 2 * upper.max()
+    if len(upper) < _FEWEST_TO_JUDGE or (most := int(upper.max())) >= _UPPER_HALF:
+        return False
+    return bool(np.mean((lower < 0) | (lower > 2 * most)) > 0.5)
 
 
 def _whole_type(dtype: Any, path: Path) -> np.dtype[Any]:

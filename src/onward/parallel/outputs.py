@@ -77,16 +77,16 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
     """The tensors in nested tuples, lists and dicts, and in objects' attributes. It lies within `depth` objects.
 
-    An object in another's list stays shut. That is where a cache of keys and values has each layer's own.
+    An object in another's list or dict stays shut. That is where a cache of keys and values has each layer's own.
     """
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, tuple | list | dict):
         parts = value.values() if isinstance(value, dict) else value
-        depth = _MOST_DEPTH if depth and isinstance(value, list) else depth
-        return [tensor for each in parts for tensor in tensors_in(each, depth)]
-    is_shut = depth == _MOST_DEPTH or isinstance(value, nn.Module)
-    return [] if is_shut else tensors_in(dict(getattr(value, "__dict__", {})), depth + 1)
+        return [tensor for each in parts for tensor in tensors_in(each, depth and _MOST_DEPTH)]
+    if depth == _MOST_DEPTH or isinstance(value, nn.Module):
+        return []
+    return [tensor for each in getattr(value, "__dict__", {}).values() for tensor in tensors_in(each, depth + 1)]
 
 
 def _is_plain(value: Any) -> bool:

@@ -25,7 +25,7 @@ from onward.parallel.groups import Groups
 from onward.parallel.layers import with_own_parameters
 from onward.parallel.outputs import Attributes, Result, is_made_up, main_tensor, pack, tensors_in, unpack
 from onward.parallel.parcels import Message, broadcast
-from onward.parallel.reach import tensors_in_reach
+from onward.parallel.reach import ReachWatch
 from onward.parallel.recomputation import copy_attributes, installed
 from onward.parallel.shape import stage_lengths
 from onward.parallel.stand_ins import HOOK_KINDS, emptied, resting
@@ -76,9 +76,7 @@ class Stages:
         self.cuts_gradient = False  # Whether the step has asked for a gradient that leads through other stages.
         self._watching = contextlib.ExitStack()  # Holds the hooks that find that out, for one pass.
         self._given: tuple[Any, list[Tensor]] = (), []  # The current layer's arguments, and their tensors at its call.
-        # The modules of each later stage, before stand-ins take the place of those that are shared.
-        self._later = {each: set(nn.ModuleList(list(layers)[self._ranges[each].stop :]).modules()) for each in self.own}
-        self._in_reach: dict[int, Tensor] | None = None  # Of those modules, as the stage of a checked pass began.
+        self._reach = {each: ReachWatch(list(layers), self._ranges[each].stop) for each in self.own}
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         for index, key in enumerate(list(layers._modules)):
             if self._stage_of[index] not in self.own:
@@ -171,7 +169,7 @@ class Stages:
             if this is not None:
                 if index == self._ranges[stage].start:
                     this.on_entry()
-                    self._in_reach = self._later_layers_tensors(stage) if this.in_lockstep else None
+                    self._reach[stage].begin(tensors_in((args, kwargs)), is_checked=this.in_lockstep)
                 self._hook_counts[index] = self._attributes[index].count_hooks()
             self._attributes[index].before_call()
             self._given = (args, kwargs), tensors_in((args, kwargs))
@@ -225,7 +223,7 @@ class Stages:
             self._check_arguments(stage)
             self._results.append(Result(output, self._attributes[index].after_call(self._device)))
             if index == self._ranges[stage][-1]:
-                self._check_reach(stage, main_tensor(output))
+                self.lacks_inputs |= self._reach[stage].finds_activation(main_tensor(output))
                 self._hand_on(stage)
         if is_last_layer:
             self._results = []
@@ -238,19 +236,6 @@ class Stages:
         if stage != self._last:
             left = (each for each in tensors_in(arguments) if id(each) not in known)
             self.lacks_inputs |= any(each.is_floating_point() or each.is_complex() for each in left)
-
-    def _later_layers_tensors(self, stage: int) -> dict[int, Tensor]:
-        """Without those in earlier layers' own attributes, which travel."""
-        later = self._later[stage]
-        return tensors_in_reach(later, shut=set(self._layers.modules()) - later)
-
-    def _check_reach(self, stage: int, output: Any) -> None:
-        """Note whether the stage has left an activation where later layers can find it, such as in a global."""
-        before, self._in_reach = self._in_reach, None
-        if before is not None and isinstance(output, Tensor):
-            left = (each for key, each in self._later_layers_tensors(stage).items() if key not in before)
-            # What has no gradient and another shape is taken for a cache, such as one of rotary embeddings.
-            self.lacks_inputs |= any(each.requires_grad or each.shape[:2] == output.shape[:2] for each in left)
 
     def _hand_on(self, stage: int) -> None:
         """Pack the results, after a stage's last layer."""
