@@ -6,7 +6,7 @@ import pytest
 import torch
 from clocks import Clock, stop_any
 from faults import Storage
-from forking import ForkingPopen
+from forking import ForkingPopen, start_autograd
 from helpers import CHILDRENS_PATH
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +15,7 @@ from onward import telemetry
 # One thread here and in every child, so that their results can be compared bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+start_autograd()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

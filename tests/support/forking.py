@@ -36,6 +36,15 @@ class ForkingPopen(subprocess.Popen):
         super().__init__(args, *more, **options)
 
 
+def start_autograd():
+    """Call it before anything is compiled.
+
+    In a CUDA build without a GPU, compiling registers a make-believe device. Autograd would start a thread for that at
+    its first use, and then refuse to work in any fork.
+    """
+    torch.ones((), requires_grad=True).backward()
+
+
 def _forkable(command):
     """Python's arguments, or None."""
     if not isinstance(command, list) or command[0] != sys.executable:

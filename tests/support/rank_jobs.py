@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from clocks import Clock
 from faults import Storage, fail
+from forking import start_autograd
 from helpers import finish, start_python, train
 from jobs import Points, StopAt, job
 from rank_cases import CASES, PASSES, case_job
@@ -346,6 +347,7 @@ if __name__ == "__main__":
         importlib.import_module(module)  # Once, for all ranks.
     # What a process pays for only once is paid before the forks, and no rank waits for the disk.
     os.fsync = os.fdatasync = lambda descriptor: None
+    start_autograd()
     train(make("warm-up", "one", trainer={"max_iter": 1, **COMPILED}))
     torch._dynamo.reset()
     gc.collect()
