@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from onward.attempt.script.kept import Kept
 from onward.attempt.script.stateful import unwrapped
 from onward.data.fingerprints import GENERATORS, PLAIN, fingerprint
+from onward.parallel.layers import TORCHS_OWN
 
 _MOST_ITEMS = 1000
 _MOST_BYTES = 1 << 24
@@ -86,13 +87,8 @@ def _attributes(holder: Any) -> dict[str, Any]:
         return {key: value for key, value in own.items() if key == "datamodule"}
     if isinstance(holder, nn.Module):
         unsaved = {key: holder._buffers.get(key) for key in holder._non_persistent_buffers_set}
-        return {key: value for key, value in own.items() if key not in _of_every_module()} | unsaved
+        return {key: value for key, value in own.items() if key not in TORCHS_OWN} | unsaved
     return own
-
-
-@functools.cache
-def _of_every_module() -> frozenset[str]:
-    return frozenset(vars(nn.Module()))
 
 
 def _is_small(value: Any, depth: int = 0) -> bool:

@@ -8,6 +8,8 @@ from torch import nn
 
 from onward.errors import ConfigError
 
+TORCHS_OWN = frozenset(vars(nn.Module()))  # The attributes that every module has.
+
 
 def _lists(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The outermost lists of layers, with their names."""

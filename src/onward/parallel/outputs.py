@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from onward.errors import ConfigError
 from onward.parallel.activations import Share
+from onward.parallel.layers import TORCHS_OWN
 from onward.parallel.parcels import Message
 from onward.shards import is_sharded
 
@@ -22,7 +23,6 @@ _MADE_UP = "_onward_made_up"
 _ALWAYS_SMALL = 4096  # Elements. A larger tensor is small if it is smaller than its layer's output.
 _MOST_DEPTH = 3
 _ATOMS = (bool, int, float, str, type(None))
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Result(NamedTuple):
@@ -107,7 +107,7 @@ class Attributes:
             (name, key): value
             for name, module in self._modules.items()
             for key, value in vars(module).items()
-            if key not in _TORCHS_OWN
+            if key not in TORCHS_OWN
         }
 
     def before_call(self) -> None:

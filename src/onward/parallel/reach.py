@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onward.parallel.layers import TORCHS_OWN
+
 _MACHINERY = frozenset({"numpy", "onward", "torch"})
 _LIBRARIES = sys.stdlib_module_names | _MACHINERY  # Their code keeps no activations.
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 _MOST_OBJECTS, _MOST_ITEMS = 100_000, 1000
 
 
@@ -67,7 +68,7 @@ def tensors_in_reach(modules: Iterable[nn.Module], shut: Collection[nn.Module]) 
 def _held_by(value: Any) -> list[Any]:
     kind = type(value)
     if issubclass(kind, nn.Module):
-        return [kind, *(each for key, each in vars(value).items() if key not in _TORCHS_OWN)]
+        return [kind, *(each for key, each in vars(value).items() if key not in TORCHS_OWN)]
     if kind is FunctionType:
         return [vars(value), *([] if _package_of(value) in _LIBRARIES else _used_by(value))]
     if kind is weakref.ref:

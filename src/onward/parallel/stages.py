@@ -166,14 +166,15 @@ class Stages:
         if this is not None and this.in_lockstep and len(self.own) > 1 and (index == 0 or stage == self.own[0]):
             args, kwargs = self._as_in_first_stage(index, this, args, kwargs)
         if self._is_computed(stage):
+            inputs = tensors_in((args, kwargs))
             if this is not None:
                 if index == self._ranges[stage].start:
                     this.on_entry()
-                    self._reach[stage].begin(tensors_in((args, kwargs)), is_checked=this.in_lockstep)
+                    self._reach[stage].begin(inputs, is_checked=this.in_lockstep)
                 self._hook_counts[index] = self._attributes[index].count_hooks()
             self._attributes[index].before_call()
-            self._given = (args, kwargs), tensors_in((args, kwargs))
-            self.lacks_inputs |= any(map(is_made_up, self._given[1]))
+            self._given = (args, kwargs), inputs
+            self.lacks_inputs |= any(map(is_made_up, inputs))
         self._first_node = next_autograd_node_number()
         return args, kwargs
 
